@@ -1,0 +1,33 @@
+"""Why does this XLA program need so much memory, and what should I change?
+
+`__all__` is the whole public API. Everything else is private and free to change.
+Names are imported on first use, so that the command line starts at once.
+"""
+
+TYPE_CHECKING = False  # importing `typing` would double the start-up time of `hloscope --help`
+if TYPE_CHECKING:
+    from hloscope.api.analysis import Analysis, load
+    from hloscope.model.errors import HloscopeError
+    from hloscope.model.findings import Finding
+
+__version__ = "0.1.0"
+__all__ = ["Analysis", "Finding", "HloscopeError", "load"]
+
+_HOMES = {
+    "Analysis": "api.analysis",
+    "Finding": "model.findings",
+    "HloscopeError": "model.errors",
+    "load": "api.analysis",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hloscope' has no attribute {name!r}")
+    from importlib import import_module
+
+    return getattr(import_module(f"hloscope.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Analysis and the public functions, which wire the other layers together."""

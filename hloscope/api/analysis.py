@@ -1,0 +1,137 @@
+"""`Analysis`, and `load`, which makes one from a dump."""
+
+from __future__ import annotations
+
+import os
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from hloscope.dumps.files import ModuleFiles
+from hloscope.dumps.find import find_modules, largest, matching
+from hloscope.dumps.read import read_dump
+from hloscope.dumps.source_text import SourceText
+from hloscope.model.eager import Eager
+from hloscope.model.findings import Finding, LiveBuffer
+from hloscope.questions.explanation import Explanation
+from hloscope.render.json import SCHEMA, explanation_json, other_spaces_json
+
+if TYPE_CHECKING:
+    import networkx
+    import pandas
+    from matplotlib.figure import Figure
+
+    from hloscope.api.diagram import Diagram
+
+Path = str | os.PathLike[str]
+
+
+class Analysis:
+    """The diagnosis of one compiled module. Get one from `load`; sizes are bytes on one device.
+
+    It has an attribute for each key of `hloscope explain --json`. A figure that the dump cannot give is None.
+    """
+
+    schema = SCHEMA
+
+    def __init__(self, explanation: Explanation, source_text: SourceText) -> None:
+        self._explanation, self._source_text = explanation, source_text
+        dump, timeline = explanation.dump, explanation.timeline
+        assignment = dump.assignment
+        self.module: str = dump.name
+        self.path: str = dump.path
+        self.backend: str | None = dump.backend
+        self.framework: str | None = dump.framework
+        self.allocated_bytes: int | None = explanation.allocated_bytes
+        self.allocated_by_kind: dict[str, int] | None = assignment.bytes_by_kind() if assignment else None
+        self.other_spaces: list[dict[str, int]] = other_spaces_json(explanation)
+        self.peak_bytes: int | None = timeline.peak_bytes if timeline else None
+        self.peak_instruction: str | None = explanation.peak_instruction
+        self.eager: Eager | None = explanation.eager.summary if explanation.eager else None
+        self.verdict: str | None = explanation.verdict
+        self.findings: list[Finding] = list(explanation.findings)
+        self.remainder_bytes: int | None = explanation.remainder_bytes
+        self.notes: list[str] = explanation.notes
+
+    @cached_property
+    def live_at_peak(self) -> list[LiveBuffer]:
+        """One entry for each buffer, largest first. They add up to `peak_bytes`."""
+        return list(self._explanation.live_at_peak)
+
+    @cached_property
+    def graph(self) -> networkx.DiGraph[str]:
+        """The instructions as an acyclic graph, with edges into branches, loop bodies and calls."""
+        from hloscope.render.tables import instruction_graph
+
+        return instruction_graph(self._explanation)
+
+    @cached_property
+    def timeline(self) -> pandas.DataFrame:
+        """One row for each step: `live_bytes`, and its split by cause or kind."""
+        from hloscope.render.tables import timeline_frame
+
+        return timeline_frame(self._explanation)
+
+    @cached_property
+    def eager_timeline(self) -> pandas.DataFrame:
+        """One row for each op of the cheapest and of the dearest eager run."""
+        from hloscope.render.tables import eager_frame
+
+        return eager_frame(self._explanation)
+
+    @cached_property
+    def buffers(self) -> pandas.DataFrame:
+        """One row for each value, largest first. `at_peak_bytes` adds up to `peak_bytes`."""
+        from hloscope.render.tables import buffers_frame
+
+        return buffers_frame(self._explanation)
+
+    def breakdown(self, by: str = "source") -> pandas.DataFrame:
+        """The peak by "source" line, name "scope", or enclosing conditional or loop ("region")."""
+        import pandas
+
+        return pandas.DataFrame(self._explanation.breakdown(by), columns=[by, "buffers", "bytes"])
+
+    def diagram(self, *, around: str | None = None) -> Diagram:
+        """A diagram of the peak, or of the step at which the instruction `around` runs."""
+        from hloscope.api.diagram import Diagram
+        from hloscope.questions.picture import draw_step
+        from hloscope.render.diagram import build_dot
+
+        return Diagram(build_dot(self._explanation, draw_step(self._explanation, around))[0])
+
+    def plot(self) -> Figure:
+        """A matplotlib figure of the compiled and the eager timeline."""
+        from hloscope.render.plot import plot_timeline
+
+        return plot_timeline(self._explanation)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `hloscope explain --json` prints."""
+        return explanation_json(self._explanation)
+
+    def __repr__(self) -> str:
+        from hloscope.render.terminal import as_text, explanation_parts
+
+        return as_text(explanation_parts(self._explanation, self._source_text))
+
+
+def load(path: Path, module: str | int | None = None, *, source_dir: Path | None = None) -> Analysis:
+    """Analyse a dump: a directory, or any one file of a module.
+
+    `module` picks one by id or name; the default is the one that allocates most. `source_dir` says where the source
+    files are now, if the dump was made elsewhere. Raises `HloscopeError` for a dump that is missing or damaged.
+
+    >>> load("sample_dumps/gpu_fusion_fan_in").findings[0].cause
+    'fusion_fan_in'
+    """
+    modules = find_modules(os.fspath(path))
+    if module is not None:
+        modules = matching(modules, module)
+    chosen = largest(modules)
+    notes = [f"{chosen.label} is the largest of {len(modules):,} modules; --module picks another."] * (len(modules) > 1)
+    return analyse_files(chosen, source_dir=source_dir, notes=notes)
+
+
+def analyse_files(files: ModuleFiles, *, source_dir: Path | None = None, notes: list[str] | None = None) -> Analysis:
+    source_text = SourceText(files.directory, os.fspath(source_dir) if source_dir else None)
+    return Analysis(Explanation(read_dump(files), notes=notes or ()), source_text)

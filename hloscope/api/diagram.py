@@ -1,0 +1,32 @@
+"""The diagram that `Analysis.diagram()` returns."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from hloscope.dumps.output import output_format, write_atomically
+from hloscope.render.layout import NoLayoutError, lay_out
+
+IMAGE_FORMATS = ("svg", "png", "pdf", "dot")
+
+
+@dataclass(frozen=True, repr=False)
+class Diagram:
+    """A Graphviz diagram of one step."""
+
+    source: str
+    """DOT text."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write SVG, PNG, PDF or DOT, by the extension. If no Graphviz works, the DOT is written beside `path`."""
+        image_format = output_format(path, IMAGE_FORMATS)
+        try:
+            write_atomically(path, self.source if image_format == "dot" else lay_out(self.source, image_format))
+        except NoLayoutError as error:
+            instead = f"{os.fspath(path)}.dot"
+            write_atomically(instead, self.source)
+            raise NoLayoutError(f"{error} The DOT source is in {instead}.") from None
+
+    def __repr__(self) -> str:
+        return f"<Diagram: {len(self.source.splitlines())} lines of DOT in .source; .save('peak.svg') draws it>"

@@ -1,0 +1,1 @@
+"""Makes dumps and measurements. The only layer that imports JAX or TensorFlow."""

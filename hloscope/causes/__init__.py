@@ -1,0 +1,1 @@
+"""From a timeline to findings: one file for each family of causes."""

@@ -1,0 +1,87 @@
+"""What every family of causes works from, and what it hands back."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from hloscope.memory.eager import Estimate
+from hloscope.memory.flow import Buffer, descent
+from hloscope.memory.sources import Attribution
+from hloscope.memory.timeline import Span, Timeline
+from hloscope.model.hlo import Instruction, Source
+from hloscope.model.units import counted, format_bytes
+
+CHUNKS = 16
+"""What a remedy that chunks is assumed to use."""
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """Like culprits of one cause, over the whole timeline. Those that are large at the peak become findings."""
+
+    cause: str
+    buffers: list[Buffer]
+    instructions: list[Instruction]
+    describe: Callable[[dict[Buffer, int]], str]
+    """The summary, from the buffers that it holds at the peak."""
+    edit: Callable[[], list[Span]]
+    """The remedy, for `replay`. Worked out only for the suspects that are reported."""
+    lead: list[Source | None] = field(default_factory=list)
+    """The lines to change, where those are not the lines that make the buffers."""
+    variant: str = ""
+    """Picks another remedy than the cause's usual one."""
+    own_bytes: int | None = None
+    """For a cause that holds no buffers."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    timeline: Timeline
+    attribution: Attribution
+    estimate: Estimate | None
+    backend: str | None
+
+    @cached_property
+    def candidates(self) -> list[Buffer]:
+        """Temporaries that could matter. Thousands of buffers below this size would not reach a finding's share."""
+        floor = max(self.timeline.peak_bytes >> 16, 256)
+        return [b for b in self.timeline.temporaries if b.size_bytes >= floor and not b.value.shape.is_tuple]
+
+    def readers(self, buffer: Buffer) -> list[int]:
+        """Steps that compute with the value, also after it has passed through phis and copies."""
+        if not buffer.successors:
+            return buffer.uses
+        family = list(descent(buffer))
+        copies = {b.start for b in family if b.is_copy}
+        steps = self.timeline.schedule.steps
+        uses = {use for b in family for use in b.uses} - copies
+        return sorted(use for use in uses if (i := steps[use]) and not i.opcode.startswith("copy"))
+
+    def step_of(self, instruction: Instruction) -> int:
+        return self.timeline.schedule.step_of.get(instruction.name, 0)
+
+    def source_of(self, instruction: Instruction) -> Source | None:
+        speaker = self.attribution.speaker(instruction)
+        return self.attribution.locator.source(speaker) if speaker else None
+
+    def producers(self, buffers: Iterable[Buffer]) -> list[Instruction]:
+        found = (self.attribution.producer(buffer).instruction for buffer in buffers)
+        return list({instruction.name: instruction for instruction in found if instruction}.values())
+
+
+def inventory(held: dict[Buffer, int], noun: str = "value") -> str:
+    """Such as "12 × f32[16384,1024]", or "30 values, mostly 24 × f32[64,64]"."""
+    sizes: Counter[str] = Counter()
+    for buffer, size_bytes in held.items():
+        sizes[buffer.value.shape.text] += size_bytes
+    shape = sizes.most_common(1)[0][0]
+    count = sum(buffer.value.shape.text == shape for buffer in held)
+    like = shape if count == 1 else f"{count} × {shape}"
+    return like if len(sizes) == 1 else f"{counted(len(held), noun)}, chiefly {like}"
+
+
+def total(held: dict[Buffer, int]) -> str:
+    return format_bytes(sum(held.values()))

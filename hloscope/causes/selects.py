@@ -1,0 +1,96 @@
+"""A conditional that `vmap` has turned into a select, so that every example pays for every branch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from hloscope.causes.evidence import Evidence, Suspect, inventory
+from hloscope.memory.flow import Buffer
+from hloscope.memory.replay import shrink
+from hloscope.model.hlo import Instruction, Module, Source
+from hloscope.model.names import is_backward, primitive
+
+_RESHAPING = frozenset({"broadcast", "bitcast", "reshape", "convert", "copy", "transpose", "compare", "clamp"})
+
+
+def cond_as_select(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
+    schedule = evidence.timeline.schedule
+    if schedule.module is None or not any("vmap(" in i.op_name for i in schedule.instructions.values()):
+        return
+    groups: dict[Source | None, list[tuple[Instruction, Instruction, int]]] = {}
+    for instruction in filter(None, schedule.steps):
+        for op in schedule.fused(instruction):
+            if _picks_a_branch(op) and (batch := _examples(schedule.module, op)) > 1:
+                groups.setdefault(evidence.attribution.locator.source(op), []).append((instruction, op, batch))
+    available = list(free)
+    for source, selects in groups.items():
+        owners = list({owner.name: owner for owner, _, _ in selects}.values())
+        in_branches = _computed_only_for(evidence, owners)
+        if source and schedule.module.frames:
+            # The call stack tells a branch's work from what came before, and finds residuals too.
+            stacks = {b: _stack(evidence, b) for b in available if "vmap(" in evidence.attribution.op_name(b)}
+            if called := {b for b, stack in stacks.items() if source in stack}:
+                in_branches = called
+        if buffers := [buffer for buffer in available if buffer in in_branches]:
+            available = [buffer for buffer in available if buffer not in in_branches]
+            yield _suspect(evidence, source, owners, buffers, max(batch for _, _, batch in selects))
+
+
+def _suspect(evidence: Evidence, source: Source | None, owners: list[Instruction], buffers: list[Buffer], batch: int) -> Suspect:
+    return Suspect(
+        "cond_as_select",
+        buffers,
+        owners,
+        lambda held: (
+            f"Under vmap a conditional became a select: every branch is computed for all {batch:,} examples at once "
+            f"({inventory(held)}), and only then is one result picked for each."
+        ),
+        lambda: shrink(evidence.timeline, buffers, 1 / batch),
+        [source],
+    )
+
+
+def _picks_a_branch(op: Instruction) -> bool:
+    """`jnp.where` is a select that the user asked for, and shows by its own name."""
+    name = op.op_name
+    if op.opcode != "select" or "vmap(" not in name or is_backward(name):
+        return False
+    return primitive(name) == "select_n" and not name.rpartition("/")[0].rstrip(")").endswith("_where")
+
+
+def _examples(module: Module, select: Instruction) -> int:
+    """How many decisions the predicate holds, or 0 if it holds one for each element, as in `relu`."""
+    current, decisions = select, math.prod(select.shape.dimensions)
+    for _ in range(16):
+        if not current.operands or (current is not select and current.opcode not in _RESHAPING):
+            break
+        body = module.computations[current.computation].instructions
+        operands = [body[name.partition("#")[0]] for name in current.operands]
+        current = operands[current.opcode == "clamp" and len(operands) > 1]
+        if current.shape.is_tuple:
+            break
+        decisions = min(decisions, math.prod(current.shape.dimensions))
+    return decisions if decisions < math.prod(select.shape.dimensions) else 0
+
+
+def _stack(evidence: Evidence, buffer: Buffer) -> list[Source]:
+    named = evidence.attribution.named_op(buffer)
+    return [frame.source for frame in evidence.attribution.locator.stack(named)] if named else []
+
+
+def _computed_only_for(evidence: Evidence, owners: list[Instruction]) -> set[Buffer]:
+    """Batched values whose every use leads into the selects."""
+    timeline = evidence.timeline
+    steps = {evidence.step_of(owner) for owner in owners}
+    found = set()
+    for step in range(max(steps), -1, -1):
+        instruction = timeline.schedule.steps[step]
+        if instruction is None or step in steps or (instruction.op_name and "vmap(" not in instruction.op_name):
+            continue
+        results = timeline.flow.results.get(instruction.name, {}).values()
+        readers = [reader for buffer in results for reader in evidence.readers(buffer)]
+        if readers and steps.issuperset(readers):
+            steps.add(step)
+            found.update(results)
+    return found

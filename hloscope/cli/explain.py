@@ -1,0 +1,34 @@
+"""Say how much memory a dumped program needs, how that compares with eager mode, why, and what to change.
+
+example: hloscope explain /tmp/xla_dump --module train_step
+"""
+
+from __future__ import annotations
+
+import argparse
+
+from hloscope.cli import common
+from hloscope.questions.explanation import BREAKDOWNS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_dump_arguments(parser)
+    parser.add_argument("--top", type=common.positive, default=6, metavar="N", help="rows of buffers (default: 6)")
+    parser.add_argument("--by", choices=BREAKDOWNS, help="break the peak down by line, name scope, or branch and loop")
+    common.add_source_option(parser)
+    common.add_json_option(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    analysis = common.load_from(arguments)
+    if arguments.json:
+        data = analysis.to_dict()
+        if arguments.by:
+            rows = analysis._explanation.breakdown(arguments.by)
+            data["breakdown"] = [{"label": label, "buffers": count, "bytes": size} for label, count, size in rows]
+        common.print_json(data)
+    else:
+        from hloscope.render.terminal import explanation_parts, show
+
+        show(explanation_parts(analysis._explanation, analysis._source_text, top=arguments.top, by=arguments.by))
+    return 0

@@ -1,0 +1,66 @@
+"""The `hloscope` command. Only the chosen command's module is imported."""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import os
+import sys
+from importlib import import_module
+
+from hloscope import __version__
+from hloscope.model.errors import HloscopeError
+
+COMMANDS = {
+    "explain": "say why a dumped program needs its memory, and what to change",
+    "graph": "draw the peak as a Graphviz diagram",
+    "timeline": "plot or export live bytes step by step",
+}
+BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="hloscope",
+        description="Why does this XLA program need so much memory, and what should I change?",
+        epilog="example: hloscope explain /tmp/xla_dump",
+    )
+    parser.add_argument("--version", action="version", version=f"hloscope {__version__}")
+    commands = parser.add_subparsers(dest="verb", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
+        if argv[:1] == [name]:
+            module = import_module(f"hloscope.cli.{name}")
+            command.description = module.__doc__
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    try:
+        arguments = parser.parse_args(argv)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    try:
+        return int(arguments.run(arguments))
+    except HloscopeError as error:
+        from hloscope.cli.common import warn
+
+        warn(str(error))
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return INTERRUPTED
+
+
+def entry() -> None:
+    # An analysis makes a million small objects and frees none, so frequent collections only cost time.
+    gc.set_threshold(2_000_000, 10, 10)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="replace")
+    try:
+        status = main()
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = BROKEN_PIPE
+    gc.freeze()
+    sys.exit(status)

@@ -1,0 +1,30 @@
+"""Plot live bytes step by step beside eager mode, or export the figures.
+
+example: hloscope timeline /tmp/xla_dump -o timeline.png
+"""
+
+from __future__ import annotations
+
+import argparse
+
+from hloscope.cli import common
+from hloscope.dumps.output import output_format, write_atomically
+from hloscope.render.tables import csv_text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_dump_arguments(parser)
+    parser.add_argument("-o", "--output", required=True, metavar="FILE", help=".png, .svg, .pdf or .csv")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    file_format = output_format(arguments.output, ("png", "svg", "pdf", "csv"))
+    analysis = common.load_from(arguments)
+    if file_format == "csv":
+        write_atomically(arguments.output, csv_text(analysis.timeline))
+    else:
+        from hloscope.render.plot import figure_bytes
+
+        write_atomically(arguments.output, figure_bytes(analysis.plot(), file_format))
+    common.announce(analysis, arguments.output)
+    return 0

@@ -1,0 +1,1 @@
+"""Finds and opens a module's files."""

@@ -1,0 +1,141 @@
+"""Parses a module's files, and checks them against each other so that no figure comes from half a file."""
+
+from __future__ import annotations
+
+from hloscope.dumps.files import AFTER, ASSIGNMENT, BEFORE, RANGES, VALUES, ModuleFiles
+from hloscope.dumps.text import read_text
+from hloscope.model.assignment import Assignment, LiveRanges
+from hloscope.model.dump import Dump
+from hloscope.model.errors import FormatError
+from hloscope.model.hlo import Module
+from hloscope.model.names import framework_of
+from hloscope.parse.assignment import parse_assignment, parse_live_ranges, parse_total
+from hloscope.parse.hlo import parse_module
+
+_NEXT_STEP = "Copy the dump again, or make a new one in an empty directory and let the program finish compiling."
+
+
+def read_dump(module: ModuleFiles) -> Dump:
+    try:
+        return _read(module)
+    except FormatError as error:
+        raise FormatError(f"{error}. {_NEXT_STEP}") from None
+
+
+def _read(module: ModuleFiles) -> Dump:
+    files = module.files
+    before, after = (
+        parse_module(read_text(files[role]), str(files[role])) if role in files else None for role in (BEFORE, AFTER)
+    )
+    assignment, ranges, notes = _read_plan(module) if ASSIGNMENT in files else (None, None, [])
+    hlo = after or before
+    if hlo is None and assignment is None:
+        raise FormatError(f"{next(iter(files.values()))}: neither the module's HLO nor its allocations lie beside it")
+    if after and assignment:
+        _check_against_hlo(module, after, assignment, ranges)
+    if before and after:
+        _check_same_program(module, before, after)
+    if assignment is None:
+        notes.append(_why_no_assignment(module))
+    elif after is None:
+        notes.append("The optimised HLO (after_optimizations.txt) is missing, so causes and source lines are unknown.")
+    main = next(files[role] for role in (AFTER, ASSIGNMENT, BEFORE) if role in files)
+    name = hlo.name if hlo else module.name
+    framework = framework_of(hlo) if hlo else None
+    return Dump(str(main), name, module.number, module.backend, framework, before, after, assignment, ranges, tuple(notes))
+
+
+def _read_plan(module: ModuleFiles) -> tuple[Assignment, LiveRanges | None, list[str]]:
+    files, notes = module.files, []
+    origin = str(files[ASSIGNMENT])
+    text = read_text(files[ASSIGNMENT])
+    assignment = parse_assignment(text, origin)
+    total = parse_total(text)
+    ranges = None
+    if RANGES in files:
+        ranges = parse_live_ranges(read_text(files[RANGES]), str(files[RANGES]))
+    elif total is not None:  # the older, single file
+        ranges = parse_live_ranges(text, origin)
+    if total is None and VALUES in files:
+        total = parse_total(read_text(files[VALUES], head_bytes=512))
+        if total is None:
+            raise FormatError(f"{files[VALUES]}: cut short before 'Total bytes used'")
+    if total is not None and total != assignment.total_bytes:
+        raise FormatError(
+            f"{origin}: its allocations add up to {assignment.total_bytes:,} bytes where XLA states {total:,}, "
+            "so it is cut short or the folder mixes two runs"
+        )
+    if ranges is None:
+        notes.append("The live ranges (-live-range.txt) are missing, so there is no peak, timeline or finding.")
+        _check_last_allocation(assignment, origin)
+        if total is None:
+            notes.append("No other file states the total, so a cut between two allocations would go unnoticed.")
+    else:
+        _check_against_ranges(assignment, ranges, origin)
+    return assignment, ranges, notes
+
+
+def _check_last_allocation(assignment: Assignment, origin: str) -> None:
+    for last in assignment.allocations[-1:]:
+        if last.color == 0 and last.size_bytes - max(v.offset_bytes + v.size_bytes for v in last.values) > 1 << 14:
+            raise FormatError(f"{origin}: the values of allocation {last.number} do not fill it, so it is cut short")
+
+
+def _check_against_ranges(assignment: Assignment, ranges: LiveRanges, origin: str) -> None:
+    keys = {(v.instruction, v.shape_index) for a in assignment.allocations for v in a.values}
+    # A reducer's constants are in no schedule.
+    exempt = (a for a in assignment.allocations if a.color or a.kind == "constant")
+    assigned_apart = {(v.instruction, v.shape_index) for a in exempt for v in a.values}
+    if unassigned := [key for key in ranges.ranges.keys() - keys if key[0] not in assignment.thread_local]:
+        name = min(unassigned)[0]
+        raise FormatError(f"{origin}: {name} has a live range and no value, so it is cut short or from another run")
+    if timeless := keys - ranges.ranges.keys() - assigned_apart:
+        name = min(timeless)[0]
+        raise FormatError(f"{origin}: {name} has no live range, so a file is damaged or the folder mixes two runs")
+
+
+def _check_against_hlo(module: ModuleFiles, hlo: Module, assignment: Assignment, ranges: LiveRanges | None) -> None:
+    scheduled = {name: i for computation, _ in hlo.walk() for name, i in computation.instructions.items()}
+    disagreeing = set(hlo.entry.instructions).difference(ranges.sequence) if ranges else set()
+    defined = set()
+    for allocation in assignment.allocations:
+        for value in allocation.values:
+            defined.add(value.instruction)
+            if instruction := scheduled.get(value.instruction):
+                shape = instruction.shape.at(value.shape_index)
+                if shape is None or shape.text != value.shape.text:
+                    disagreeing.add(value.instruction)
+    for instruction in hlo.entry.instructions.values():
+        if instruction.opcode in ("parameter", "dot", "copy") and instruction.name not in defined:
+            disagreeing.add(instruction.name)
+    if disagreeing:
+        raise FormatError(
+            f"{module.files[AFTER]} and its buffer assignment disagree about {min(disagreeing)}, "
+            "so one is cut short or the folder mixes two runs"
+        )
+
+
+def _check_same_program(module: ModuleFiles, before: Module, after: Module) -> None:
+    def arguments(hlo: Module) -> list[tuple[str, int]]:
+        parameters = (i for i in hlo.entry.instructions.values() if i.opcode == "parameter")
+        return sorted((i.literal, i.shape.logical_bytes) for i in parameters)
+
+    # Partitioning divides the arguments' shapes.
+    if before.name != after.name or (max(before.partitions, after.partitions) == 1 and arguments(before) != arguments(after)):
+        raise FormatError(
+            f"{module.files[BEFORE]} and the optimised HLO beside it differ in name or arguments, "
+            "so the folder mixes two runs"
+        )
+
+
+def _why_no_assignment(module: ModuleFiles) -> str:
+    if AFTER not in module.files:
+        return (
+            "There is no buffer assignment because compilation never finished: the process ran out of memory while "
+            "autotuning, was killed, or reached xla_dump_max_hlo_modules. If autotuning failed, dump again with "
+            "--xla_gpu_autotune_level=0 in XLA_FLAGS."
+        )
+    return (
+        "There is no buffer assignment. A hit in the compilation cache leaves only the optimised HLO: dump again "
+        "with JAX_ENABLE_COMPILATION_CACHE=false, and keep all the files."
+    )

@@ -1,0 +1,1 @@
+"""The compiled timeline, its replay, the eager estimate and their join. No I/O."""

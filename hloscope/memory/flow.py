@@ -1,0 +1,216 @@
+"""Follows each value from where it is made to where it is read.
+
+Tuples, bitcasts, calls and control flow only hand values on, so they are no uses. XLA's `Used values` list says the
+same, but is the largest file of a dump and is often left behind.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from hloscope.memory.schedule import Schedule
+from hloscope.model.assignment import Allocation, Value
+from hloscope.model.hlo import Instruction, split_operand
+from hloscope.model.names import is_backward
+from hloscope.model.shapes import Shape, ShapeIndex
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """A value with its place and time. The links are filled in by `Flow` and read-only afterwards."""
+
+    value: Value
+    allocation: Allocation
+    instruction: Instruction | None
+    size_bytes: int
+    start: int
+    end: int
+    uses: list[int] = field(default_factory=list)
+    """Steps that read it, in order."""
+    merges: tuple[Buffer, ...] = ()
+    """For a phi, the values that flow into it. For a copy, the original."""
+    successors: tuple[Buffer, ...] = ()
+    """The phis and copies that it flows into."""
+    after_forward: bool = False
+    """Made by the backward pass, or from its results."""
+
+    def __repr__(self) -> str:
+        return f"<{self.value.name} {self.value.shape.text} {self.start}-{self.end}>"
+
+    @property
+    def is_temporary(self) -> bool:
+        return self.allocation.kind == "temporary"
+
+    @property
+    def is_copy(self) -> bool:
+        return bool(self.merges) and not self.value.is_phi
+
+    @property
+    def op_name(self) -> str:
+        return self.instruction.op_name if self.instruction else ""
+
+
+Held = Any
+"""A Buffer, None, or a list of these nested like a tuple shape."""
+
+_HANDS_ON = frozenset({"bitcast", "opt-barrier", "add-dependency", "domain"})
+_NO_USE = _HANDS_ON | {"tuple", "get-tuple-element", "parameter", "while", "conditional", "call"}
+
+
+class Flow:
+    def __init__(self, schedule: Schedule, buffers: list[Buffer]) -> None:
+        self.schedule = schedule
+        self.held: dict[str, Held] = {}
+        """What each instruction's result consists of."""
+        self.inputs: dict[int, list[Buffer]] = {}
+        """What each step reads."""
+        self.results: dict[str, dict[ShapeIndex, Buffer]] = {}
+        """What each instruction defines, pointer tables aside."""
+        self.after_forward = [False] * (len(schedule.steps) + 1)
+        for buffer in buffers:
+            if not buffer.value.shape.is_tuple:
+                self.results.setdefault(buffer.value.instruction, {})[buffer.value.shape_index] = buffer
+        for step, instruction in enumerate(schedule.steps):
+            if instruction:
+                self._visit(step, instruction)
+
+    def operand(self, name: str) -> Held:
+        if "#" not in name:
+            return self.held.get(name)
+        name, path = split_operand(name)
+        return element(self.held.get(name), path)
+
+    def root(self, computation: str) -> Held:
+        module = self.schedule.module
+        return self.held.get(module.computations[computation].root.name) if module else None
+
+    def _visit(self, step: int, instruction: Instruction) -> None:
+        opcode = instruction.opcode
+        operands = [self.operand(name) for name in instruction.operands]
+        own = self.results.get(instruction.name)
+        late = False
+        if opcode not in _NO_USE and not (opcode == "async-start" and "calls=" in instruction.attributes):
+            self.inputs[step] = read = list(dict.fromkeys(leaves(operands)))
+            for buffer in read:
+                buffer.uses.append(step)
+            late = self.after_forward[step] = self._is_after_forward(instruction, read)
+        if own and not instruction.shape.is_tuple and opcode != "copy" and opcode not in _NO_USE:
+            self.held[instruction.name] = own.get(())
+            for buffer in own.values():
+                buffer.after_forward = late
+            return
+        passed = self._passed_on(instruction, operands)
+        self.held[instruction.name] = _overlay(instruction.shape, (), own, passed) if own else passed
+        for index, buffer in (own or {}).items():
+            buffer.merges = tuple(dict.fromkeys(self._merged(instruction, index, operands, passed)))
+            buffer.after_forward = late or any(b.after_forward for b in buffer.merges)
+            for earlier in buffer.merges:
+                earlier.successors += (buffer,)
+
+    def _is_after_forward(self, instruction: Instruction, read: list[Buffer]) -> bool:
+        name = instruction.op_name
+        if is_backward(name):
+            # TensorFlow names a forward loop's empty stacks after the gradient that will need them.
+            return any(buffer.allocation.kind != "constant" for buffer in read) and not name.endswith("/accumulator")
+        if "jvp(" in name:
+            return False
+        return any(buffer.after_forward for buffer in read) or any(
+            is_backward(region.owner.op_name) for region in self.schedule.enclosing(instruction)
+        )
+
+    def _passed_on(self, instruction: Instruction, operands: list[Held]) -> Held:
+        opcode = instruction.opcode
+        first = operands[0] if operands else None
+        if opcode == "tuple":
+            return operands
+        if opcode == "get-tuple-element":
+            return element(first, (_number(instruction.attribute("index")),))
+        if opcode == "parameter":
+            return self._argument(instruction)
+        if opcode in _HANDS_ON or opcode == "while" or opcode == "copy":
+            return first
+        if opcode == "call" or opcode == "conditional":
+            return next((self.root(callee) for callee in instruction.callees()), None)
+        if opcode == "copy-start":
+            return [None, first]
+        if opcode == "async-start":
+            return [operands, next((self.root(callee) for callee in instruction.callees()), None)]
+        if opcode.endswith("-start"):
+            return [first if len(operands) == 1 else operands] if instruction.shape.is_tuple else None
+        if opcode.endswith("-done") and isinstance(first, list):
+            return element(first, (0 if opcode == "copy-done" else 1,))
+        return first if opcode.endswith(("-done", "-update")) else None
+
+    def _argument(self, parameter: Instruction) -> Held:
+        caller = self.schedule.callers.get(parameter.computation)
+        if caller is None:
+            return None
+        if caller.opcode == "conditional":
+            position = caller.callees().index(parameter.computation) + 1
+        else:
+            position = _number(parameter.literal)
+        return self.operand(caller.operands[position]) if position < len(caller.operands) else None
+
+    def _merged(self, instruction: Instruction, index: ShapeIndex, operands: list[Held], passed: Held) -> list[Buffer]:
+        if instruction.opcode == "conditional":
+            return leaves([element(self.root(callee), index) for callee in instruction.callees()])
+        if instruction.opcode == "while":
+            states = [self.root(callee) for callee in instruction.callees()[1:]] + [passed]
+            return leaves([element(state, index) for state in states])
+        if instruction.opcode in ("parameter", "copy"):
+            return leaves([element(passed, index)])
+        if instruction.opcode == "copy-start" and index == (0,):
+            return leaves(operands)
+        return []
+
+
+def leaves(held: Held) -> list[Buffer]:
+    if not isinstance(held, list):
+        return [held] if held else []
+    found = []
+    for item in held:
+        if isinstance(item, list):
+            found += leaves(item)
+        elif item:
+            found.append(item)
+    return found
+
+
+def element(held: Held, index: ShapeIndex) -> Held:
+    for position in index:
+        if not isinstance(held, list) or position >= len(held):
+            return None
+        held = held[position]
+    return held
+
+
+def lineage(buffer: Buffer) -> Iterator[Buffer]:
+    """The buffer, and what flows into it through phis and copies, nearest first."""
+    return _reach(buffer, "merges")
+
+
+def descent(buffer: Buffer) -> Iterator[Buffer]:
+    """The buffer, and the phis and copies that it flows into, nearest first."""
+    return _reach(buffer, "successors")
+
+
+def _reach(buffer: Buffer, link: str) -> Iterator[Buffer]:
+    queue, seen = [buffer], {buffer}
+    for current in queue:
+        yield current
+        for other in getattr(current, link):
+            if other not in seen:
+                seen.add(other)
+                queue.append(other)
+
+
+def _overlay(shape: Shape, index: ShapeIndex, own: dict[ShapeIndex, Buffer], passed: Held) -> Held:
+    if not shape.is_tuple:
+        return own.get(index) or passed
+    return [_overlay(part, (*index, i), own, element(passed, (i,))) for i, part in enumerate(shape.elements)]
+
+
+def _number(text: str | None) -> int:
+    return int(text) if text and text.isdecimal() and len(text) < 10 else 0

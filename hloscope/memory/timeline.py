@@ -1,0 +1,163 @@
+"""Live device bytes at each step, exact to the byte.
+
+Arguments, outputs and constants count in full throughout. Temporaries count as the union of their byte intervals:
+a sum would count a slot twice at the step where one value hands it to the next.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+from hloscope.memory.coverage import Coverage
+from hloscope.memory.flow import Buffer, Flow
+from hloscope.memory.schedule import Schedule
+from hloscope.model.assignment import Allocation, Assignment, LiveRanges
+from hloscope.model.hlo import Instruction, Module
+
+Span = tuple[int, int, int]
+"""First step, last step, bytes."""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    schedule: Schedule
+    flow: Flow
+    buffers: list[Buffer]
+    """Of every memory space."""
+    residents: list[Buffer]
+    """For each argument, output and constant allocation in device memory, the value that it exists for."""
+    temporaries: list[Buffer]
+    """The values in device memory's temp allocations, by start."""
+    live_bytes: list[int]
+    allocated_bytes: int
+
+    @cached_property
+    def peak_bytes(self) -> int:
+        return max(self.live_bytes)
+
+    @cached_property
+    def peak_step(self) -> int:
+        return self.live_bytes.index(self.peak_bytes)
+
+    @property
+    def peak_instruction(self) -> Instruction | None:
+        return self.schedule.steps[self.peak_step] if self.schedule.steps else None
+
+    @cached_property
+    def at_peak(self) -> dict[Buffer, int]:
+        return self.live_at(self.peak_step)
+
+    def live_at(self, step: int) -> dict[Buffer, int]:
+        """Bytes by buffer, adding up to `live_bytes[step]`. A shared slot goes to the value that had it first."""
+        live = {buffer: buffer.allocation.size_bytes for buffer in self.residents}
+        covered: dict[int, Coverage] = {}
+        for buffer in self.temporaries:
+            if buffer.start <= step <= buffer.end:
+                coverage = covered.get(buffer.allocation.number) or covered.setdefault(buffer.allocation.number, Coverage())
+                if size_bytes := coverage.add(*_extent(buffer)):
+                    live[buffer] = size_bytes
+        return live
+
+    @cached_property
+    def charges(self) -> dict[Buffer, list[Span]]:
+        """When each temporary is the one that `live_at` charges, and with how much. Adds up to the temp bytes."""
+        charges: dict[Buffer, list[Span]] = {}
+        live: dict[int, list[Buffer]] = {}
+        ends: dict[int, list[Buffer]] = {}
+        coverage = {b.allocation.number: Coverage() for b in self.temporaries}
+        upcoming = iter(self.temporaries)
+        buffer = next(upcoming, None)
+        for step in range(len(self.live_bytes)):
+            while buffer and buffer.start == step:
+                older = live.setdefault(buffer.allocation.number, [])
+                fresh = coverage[buffer.allocation.number].add(*_extent(buffer))
+                whole = fresh == buffer.size_bytes
+                charges[buffer] = [(step, buffer.end, fresh)] if whole else _left_over(buffer, older)
+                older.append(buffer)
+                ends.setdefault(buffer.end, []).append(buffer)
+                buffer = next(upcoming, None)
+            for ended in ends.pop(step, ()):
+                coverage[ended.allocation.number].remove(*_extent(ended))
+                live[ended.allocation.number].remove(ended)
+        return charges
+
+
+def build_timeline(assignment: Assignment, live_ranges: LiveRanges, module: Module | None) -> Timeline:
+    schedule = Schedule(module, live_ranges.sequence)
+    buffers, residents, temporaries = [], [], []
+    length = len(live_ranges.sequence) + 1
+    changes = [0] * (length + 1)
+    for allocation in assignment.allocations:
+        own = [
+            Buffer(
+                value,
+                allocation,
+                schedule.instructions.get(value.instruction),
+                value.size_bytes,
+                *live_ranges.ranges.get((value.instruction, value.shape_index), (0, length - 1)),
+            )
+            for value in allocation.values
+        ]
+        buffers += own
+        if allocation.color:
+            continue
+        if allocation.kind == "temporary":
+            temporaries += own
+            _add_union(own, changes)
+        else:
+            residents.append(_resident(allocation, own))
+            changes[0] += allocation.size_bytes
+    temporaries.sort(key=lambda buffer: (buffer.start, -buffer.size_bytes))
+    live_bytes = list(accumulate(changes[:length]))
+    return Timeline(schedule, Flow(schedule, buffers), buffers, residents, temporaries, live_bytes, assignment.allocated_bytes)
+
+
+def series(spans: Iterable[Span], length: int) -> list[int]:
+    """The sum of the spans at each step."""
+    changes = [0] * (length + 1)
+    for first, last, size_bytes in spans:
+        if first <= last and first < length:
+            changes[first] += size_bytes
+            changes[min(last + 1, length)] -= size_bytes
+    return list(accumulate(changes[:length]))
+
+
+def _extent(buffer: Buffer) -> tuple[int, int]:
+    return buffer.value.offset_bytes, buffer.value.offset_bytes + buffer.size_bytes
+
+
+def _add_union(buffers: list[Buffer], changes: list[int]) -> None:
+    extents = [_extent(buffer) for buffer in buffers]
+    events = [(b.start, True, extent) for b, extent in zip(buffers, extents, strict=True)]
+    events += [(b.end + 1, False, extent) for b, extent in zip(buffers, extents, strict=True)]
+    coverage = Coverage()
+    for step, arrives, extent in sorted(events):
+        changes[step] += coverage.add(*extent) if arrives else -coverage.remove(*extent)
+
+
+def _left_over(buffer: Buffer, older: list[Buffer]) -> list[Span]:
+    """The bytes of a buffer that no older one covers, as those end one by one."""
+    start, end = _extent(buffer)
+    sharing = [b for b in older if b.value.offset_bytes < end and start < b.value.offset_bytes + b.size_bytes]
+    spans, first = [], buffer.start
+    for last in sorted({min(b.end, buffer.end) for b in sharing} | {buffer.end}):
+        coverage = Coverage()
+        for other in sharing:
+            if other.end >= last:
+                coverage.add(*_extent(other))
+        if fresh := coverage.add(start, end):
+            spans.append((first, last, fresh))
+        first = last + 1
+    return spans
+
+
+def _resident(allocation: Allocation, buffers: list[Buffer]) -> Buffer:
+    """Such an allocation may be lent to intermediates: after an argument's last use, or before an output is made."""
+    if len(buffers) == 1:
+        return buffers[0]
+    if allocation.kind == "output":
+        return max(buffers, key=lambda b: (b.end, b.size_bytes, b.start))
+    return min(buffers, key=lambda b: (b.start, -b.size_bytes))

@@ -1,0 +1,1 @@
+"""Frozen data: shapes, instructions, allocations, findings. Imports no other layer."""

@@ -1,0 +1,75 @@
+"""Buffer assignment and live ranges, as XLA states them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hloscope.model.shapes import Shape, ShapeIndex
+
+ValueKey = tuple[str, ShapeIndex]
+"""Instruction name and shape index: the only key that values and live ranges share."""
+
+
+class Value(NamedTuple):
+    instruction: str
+    shape_index: ShapeIndex
+    is_phi: bool
+    size_bytes: int
+    offset_bytes: int
+    shape: Shape
+
+    @property
+    def name(self) -> str:
+        if self.shape_index or self.shape.is_tuple:
+            return f"{self.instruction}{{{','.join(map(str, self.shape_index))}}}"
+        return self.instruction
+
+
+class Allocation(NamedTuple):
+    number: int
+    size_bytes: int
+    color: int
+    kind: str
+    """One of argument, output, constant and temporary. A donated argument is an argument."""
+    parameter: int | None
+    is_live_out: bool
+    values: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    allocations: tuple[Allocation, ...]
+    """Without the thread-local ones, which live on the stack."""
+    total_bytes: int
+    """All allocations, thread-local ones included: what XLA's `Total bytes used` adds up."""
+    thread_local: frozenset[str] = frozenset()
+    """Instructions whose values are thread-local."""
+
+    @property
+    def allocated_bytes(self) -> int:
+        return sum(a.size_bytes for a in self.allocations if a.color == 0)
+
+    def bytes_by_kind(self) -> dict[str, int]:
+        totals = dict.fromkeys(("argument", "output", "constant", "temporary"), 0)
+        for allocation in self.allocations:
+            if allocation.color == 0:
+                totals[allocation.kind] += allocation.size_bytes
+        return totals
+
+    def other_spaces(self) -> dict[int, int]:
+        """Bytes by colour, for everything that is not device memory."""
+        totals: dict[int, int] = {}
+        for allocation in self.allocations:
+            if allocation.color:
+                totals[allocation.color] = totals.get(allocation.color, 0) + allocation.size_bytes
+        return dict(sorted(totals.items()))
+
+
+@dataclass(frozen=True)
+class LiveRanges:
+    sequence: tuple[str, ...]
+    """Instruction names by step. A range may end one step past the last."""
+    ranges: Mapping[ValueKey, tuple[int, int]]
+    """Both ends inclusive."""

@@ -1,0 +1,58 @@
+"""The eager side of a comparison, whether estimated or measured."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hloscope.model.hlo import Source
+
+
+@dataclass(frozen=True)
+class Eager:
+    """The peak of the program run op by op, from the cheapest run to the dearest."""
+
+    kind: str
+    """Either "estimated" or "measured"."""
+    peak_bytes: int
+    worst_peak_bytes: int
+
+
+class EagerOp(NamedTuple):
+    op_name: str
+    source: Source | None
+
+
+class EagerArray(NamedTuple):
+    first: int
+    """The step that makes it."""
+    last: int
+    size_bytes: int
+    shape: str
+
+
+@dataclass(frozen=True)
+class EagerRun:
+    ops: Sequence[EagerOp]
+    live_bytes: Sequence[int]
+    """For each op, with the arguments."""
+    arrays: Sequence[EagerArray]
+    """What the ops make, so without the arguments."""
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self.live_bytes, default=0)
+
+
+@dataclass(frozen=True)
+class EagerSide:
+    kind: str
+    cheapest: EagerRun
+    dearest: EagerRun
+    unknowns: tuple[str, ...] = ()
+    """What makes it a range."""
+
+    @property
+    def summary(self) -> Eager:
+        return Eager(self.kind, self.cheapest.peak_bytes, self.dearest.peak_bytes)

@@ -1,0 +1,48 @@
+"""The networkx graph of a module's instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from hloscope.model.hlo import CONTROL_FLOW, Instruction, Module, split_operand
+
+if TYPE_CHECKING:
+    import networkx
+
+Attributes = Mapping[str, str | int | bool]
+
+
+def build_graph(module: Module, annotate: Callable[[Instruction], Attributes]) -> networkx.DiGraph[str]:
+    """A fusion is one node. Edges follow the data, so the graph has no cycles.
+
+    A callee's parameter is fed by the caller's operand (kind "branch", "loop" or "call"), and its root leads to the
+    caller (kind "result"). An attribute that is unknown is left out, since GraphML cannot hold None.
+    """
+    import networkx
+
+    graph: networkx.DiGraph[str] = networkx.DiGraph(module=module.name)
+    walked = [computation for computation, _ in module.walk()]
+    for computation in walked:
+        for instruction in computation.instructions.values():
+            graph.add_node(
+                instruction.name,
+                opcode=instruction.opcode,
+                shape=instruction.shape.text,
+                computation=computation.name,
+                op_name=instruction.op_name,
+                **annotate(instruction),
+            )
+    for computation in walked:
+        for instruction in computation.instructions.values():
+            operands = [split_operand(operand)[0] for operand in instruction.operands]
+            graph.add_edges_from(((operand, instruction.name) for operand in operands), kind="data")
+            for position, name in enumerate(instruction.callees() if instruction.opcode in CONTROL_FLOW else ()):
+                callee = module.computations[name]
+                kind = {"conditional": "branch", "while": "loop"}.get(instruction.opcode, "call")
+                for parameter in callee.instructions.values():
+                    if parameter.opcode == "parameter" and parameter.literal.isdecimal():
+                        at = position + 1 if kind == "branch" else int(parameter.literal)
+                        graph.add_edges_from(((operand, parameter.name) for operand in operands[at : at + 1]), kind=kind)
+                graph.add_edge(callee.root.name, instruction.name, kind="result")
+    return graph

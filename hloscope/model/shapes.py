@@ -1,0 +1,43 @@
+"""XLA shapes. Sizes here are logical; an assigned buffer's printed size always wins over them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+ShapeIndex = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """An array, or a tuple of shapes (`element_type` is then "tuple")."""
+
+    element_type: str
+    dimensions: tuple[int, ...]
+    """A dynamic dimension counts at its bound, and as 0 when it has none."""
+    logical_bytes: int
+    """Without padding. For a tuple, the sum over its arrays."""
+    text: str
+    """As XLA prints it, less the layout."""
+    dynamic: tuple[int, ...] = ()
+    """Positions of the dimensions that depend on data."""
+    elements: tuple[Shape, ...] = ()
+
+    @property
+    def is_tuple(self) -> bool:
+        return self.element_type == "tuple"
+
+    def at(self, index: ShapeIndex) -> Shape | None:
+        shape = self
+        for position in index:
+            if position >= len(shape.elements):
+                return None
+            shape = shape.elements[position]
+        return shape
+
+    def arrays(self) -> Iterator[Shape]:
+        if self.is_tuple:
+            for element in self.elements:
+                yield from element.arrays()
+        else:
+            yield self

@@ -1,0 +1,1 @@
+"""Readers of XLA's text formats. They know formats and nothing else."""

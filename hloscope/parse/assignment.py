@@ -1,0 +1,133 @@
+"""Buffer-assignment and live-range text.
+
+Older XLA writes one file with every section, and newer XLA three, so sections are found by their headings.
+Every line of a section must parse: one that is skipped could change a byte count.
+"""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+
+from hloscope.model.assignment import Allocation, Assignment, LiveRanges, Value, ValueKey
+from hloscope.model.errors import FormatError
+from hloscope.model.shapes import ShapeIndex
+from hloscope.parse.shapes import parse_shape
+
+# allocation 1: size 67108864, page 0, parameter 0, shape |f32[16384,1024]| at ShapeIndex {}:
+_ALLOCATION = re.compile(r"allocation (\d{1,10}): (?:0x[0-9a-f]+, )?size (\d{1,19})((?:,.*)?):$", re.ASCII)
+_COLOR = re.compile(r", color (\d{1,10})", re.ASCII)
+_PARAMETER = re.compile(r", parameter (\d{1,10})", re.ASCII)
+#  value: <36 cond.1{0} (phi) @0> (size=67108864,offset=0): f32[16384,1024]{1,0}
+_VALUE = re.compile(
+    r" value: <\d+ ([^\s{]+)(?:\{([\d,]*)\})?( \(phi\))? ?(?:@\d+)?> \(size=(\d{1,19}),offset=(\d{1,19})\): (.+)", re.ASCII
+)
+# Total bytes used: 2281702444 (2.12GiB)
+_TOTAL = re.compile(r"Total bytes used: (\d{1,19})\s", re.ASCII)
+# HloLiveRange (max 18):
+_RANGES_HEADING = re.compile(r"HloLiveRange \(max (\d{1,10})\):\n *InstructionSequence:\n", re.ASCII)
+#     custom-call.1{0}:6-8
+_RANGE = re.compile(r"^ *([^\s{]+)\{([\d,]*)\}:(\d{1,10})-(\d{1,10})$", re.M | re.ASCII)
+#     7:get-tuple-element.4
+_STEP = re.compile(r"^ *(\d{1,10}):(\S+)$", re.M | re.ASCII)
+# The first line after the ranges: "Live ranges at 9 (peak):", or a notice in its place.
+_AFTER_RANGES = re.compile(r"^ *[A-Za-z]+ [a-z]", re.M)
+
+
+def parse_assignment(text: str, origin: str = "buffer assignment") -> Assignment:
+    if not text.lstrip().startswith("BufferAssignment:"):
+        raise FormatError(f"{origin}: expected text that starts with 'BufferAssignment:', found {text[:40]!r}")
+    end = text.find("\nTotal bytes used")
+    if end < 0 and not text.endswith("\n"):
+        raise FormatError(f"{origin}: cut short in the middle of a line")
+    headers: list[tuple[re.Match[str], list[Value]]] = []
+    values: list[Value] | None = None
+    thread_local: set[str] = set()
+    lines = (text[:end] if end >= 0 else text).lstrip().split("\n")
+    for number, line in enumerate(lines[1:], 2):
+        if line.startswith(" value:") and headers:
+            if values is not None:
+                values.append(_value(line, origin, number))
+            else:
+                thread_local.add(line.split(" ", 4)[3].partition("{")[0] if line.count(" ") > 3 else "")
+        elif header := _ALLOCATION.match(line):
+            if int(header[1]) != len(headers):
+                raise FormatError(f"{origin}, line {number}: expected allocation {len(headers)}, so lines are missing")
+            headers.append((header, []))
+            values = None if "thread-local" in line else headers[-1][1]
+        elif line:
+            raise FormatError(f"{origin}, line {number}: expected an allocation or a value, found {line[:60]!r}")
+    if not headers:
+        raise FormatError(f"{origin}: cut short before the first allocation")
+    allocations = tuple(_allocation(h, found, origin) for h, found in headers if "thread-local" not in h[3])
+    return Assignment(allocations, sum(int(header[2]) for header, _ in headers), frozenset(thread_local))
+
+
+def parse_total(text: str) -> int | None:
+    """XLA's own sum of all allocations, if this text states it."""
+    found = _TOTAL.search(text)
+    return int(found[1]) if found else None
+
+
+def parse_live_ranges(text: str, origin: str = "live ranges") -> LiveRanges | None:
+    """None where XLA says that it has no live ranges for the module."""
+    heading = _RANGES_HEADING.search(text)
+    if heading is None:
+        if "HloLiveRange not available" in text:
+            return None
+        raise FormatError(f"{origin}: has no 'HloLiveRange' section, so it is cut short or another kind of file")
+    middle = text.find("BufferLiveRange:\n", heading.end())
+    closing = _AFTER_RANGES.search(text, middle + 17) if middle >= 0 else None
+    if closing is None:
+        raise FormatError(f"{origin}: cut short before the end of the live ranges")
+    steps = _STEP.findall(text, heading.end(), middle)
+    if len(steps) != int(heading[1]) or any(int(step) != at for at, (step, _) in enumerate(steps)):
+        raise FormatError(f"{origin}: expected steps 0 to {int(heading[1]) - 1} in order, found {len(steps)} steps")
+    rows = _RANGE.findall(text, middle, closing.start())
+    if len(rows) != text.count("\n", middle, closing.start()) - 1:
+        raise FormatError(f"{origin}: a line under 'BufferLiveRange' is not of the form name{{}}:start-end")
+    ranges: dict[ValueKey, tuple[int, int]] = {}
+    for name, index, first, last in rows:
+        start, end = int(first), int(last)
+        if not start <= end <= len(steps):
+            raise FormatError(f"{origin}: the range {start}-{end} of {name} is not within the {len(steps)} steps")
+        ranges[name, _shape_index(index)] = (start, end)
+    return LiveRanges(tuple(name for _, name in steps), ranges)
+
+
+@lru_cache(maxsize=4096)
+def _shape_index(text: str | None) -> ShapeIndex:
+    return tuple(int(part[:9]) for part in text.split(",") if part) if text else ()
+
+
+def _value(line: str, origin: str, number: int) -> Value:
+    found = _VALUE.match(line)
+    try:
+        if found is None:
+            raise FormatError(f"expected a value with its size and offset, found {line.strip()[:60]!r}")
+        name, index, phi, size, offset, shape = found.groups()
+        return Value(name, _shape_index(index), bool(phi), int(size), int(offset), parse_shape(shape))
+    except FormatError as error:
+        raise FormatError(f"{origin}, line {number}: {error}") from None
+
+
+def _allocation(header: re.Match[str], values: list[Value], origin: str) -> Allocation:
+    number, size_bytes, attributes = int(header[1]), int(header[2]), header[3]
+    if not values:
+        raise FormatError(f"{origin}: allocation {number} lists no value, so the file is cut short or damaged")
+    if max(v.offset_bytes + v.size_bytes for v in values) > size_bytes:
+        raise FormatError(f"{origin}: a value lies outside allocation {number}, so the file is damaged")
+    color, parameter = _COLOR.search(attributes), _PARAMETER.search(attributes)
+    is_live_out = "maybe-live-out" in attributes
+    if parameter:
+        kind = "argument"
+    elif ", constant" in attributes:
+        kind = "constant"
+    elif is_live_out:
+        kind = "output"
+    elif "preallocated-temp" in attributes:
+        kind = "temporary"
+    else:
+        raise FormatError(f"{origin}: allocation {number} is not marked as parameter, output, constant or temp")
+    position = int(parameter[1]) if parameter else None
+    return Allocation(number, size_bytes, int(color[1]) if color else 0, kind, position, is_live_out, tuple(values))

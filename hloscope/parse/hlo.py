@@ -1,0 +1,176 @@
+"""HLO text, before or after optimisation.
+
+Computations are indexed at once and parsed on first use. Unknown opcodes and attributes pass through.
+"""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Iterator, Mapping
+
+from hloscope.model.errors import FormatError
+from hloscope.model.hlo import Computation, Frame, Instruction, Module, Source
+from hloscope.parse.shapes import parse_shape
+
+# HloModule jit_step, is_scheduled=true, entry_computation_layout={...}
+_HEADER = re.compile(r"\s*HloModule ([^\s,]+)(.*)")
+# ENTRY %main.5 (x.5: f32[8]) -> f32[8] {
+_OPENING = re.compile(r"\n(ENTRY )?%?([^\s(){}]+)(?: \(.*| )\{\n")
+#   ROOT %add.1 = f32[8]{0} add(%x, %y#1), metadata={op_name="jit(f)/add" stack_frame_id=2}
+_INSTRUCTION = re.compile(r" +(ROOT )?%?(\S+) = (b?\(.*?\)|\S+) ([a-z][\w-]*)\(([^()]*)(.)")
+# op_type="Add" op_name="cond/add" source_file="/app/a.py" source_line=7}
+_STRING = r'"([^"\\]*(?:\\.[^"\\]*)*)"'
+_METADATA = re.compile(r'[^"}]*(?:"[^"\\]*(?:\\.[^"\\]*)*"[^"{}]*|\{[^{}]*\}[^"{}]*)*\}')
+_OP_NAME = re.compile("op_name=" + _STRING)
+_FILE_AND_LINE = re.compile("source_file=" + _STRING + r" source_line=(\d{1,10})")
+_FRAME_ID = re.compile(r"stack_frame_id=(\d{1,10})\}$")
+# Comments, and the shapes that some printers put before each operand.
+_OPERAND_NOISE = re.compile(r"/\*[^*]*\*/|\b\w+\[[^\]]*\](?:\{[^}]*\})?|[()]")
+_OPERAND = re.compile(r"[^\s,%#]+(?:#\d{1,9})*")
+_PARENTHESIS = re.compile(r"[()]")
+# 1 "/app/train.py"
+_NAME_ROW = re.compile(r"^(\d{1,10}) " + _STRING, re.M)
+# 2 {file_name_id=2 function_name_id=2 line=50 end_line=50 column=15 end_column=83}
+_LOCATION_ROW = re.compile(r"^(\d{1,10}) \{file_name_id=(\d{1,10}) function_name_id=(\d{1,10}) line=(\d{1,10})", re.M)
+# 3 {file_location_id=3 parent_frame_id=3}
+_FRAME_ROW = re.compile(r"^(\d{1,10}) \{file_location_id=(\d{1,10}) parent_frame_id=(\d{1,10})", re.M)
+
+
+def parse_module(text: str, origin: str = "HLO text") -> Module:
+    """`origin` names the file in errors, also those of computations that are parsed later."""
+    header = _HEADER.match(text)
+    if header is None:
+        raise FormatError(f"{origin}: expected HLO text, which starts with 'HloModule', found {text[:40]!r}")
+    spans: dict[str, tuple[int, int]] = {}
+    entry_name, tables_end, position = None, 0, header.end()
+    while opening := _OPENING.search(text, position):
+        end = text.find("\n}", opening.end() - 1)
+        if end < 0:
+            raise FormatError(f"{origin}: cut short inside computation {opening[2]}")
+        spans[opening[2]] = (opening.end(), end)
+        tables_end = tables_end or opening.start()
+        entry_name = opening[2] if opening[1] else entry_name
+        position = end + 2
+    if entry_name is None:
+        raise FormatError(f"{origin}: cut short before the ENTRY computation")
+    frames = _frames(text[header.end() : tables_end])
+    return Module(header[1], header[2], _Computations(text, spans, origin), entry_name, frames)
+
+
+def unescape(text: str) -> str:
+    """Undo C escapes. XLA writes each byte of a non-ASCII character as an octal escape."""
+    if "\\" not in text:
+        return text
+    valid = re.sub(r"\\([0-3][0-7]{2}|x[0-9a-fA-F]{2}|[nrt'\"\\])|\\", lambda m: m[0] if m[1] else "\\\\", text)
+    return codecs.escape_decode(valid.encode(errors="replace"))[0].decode(errors="replace")
+
+
+class _Computations(Mapping[str, Computation]):
+    def __init__(self, text: str, spans: dict[str, tuple[int, int]], origin: str) -> None:
+        self._text, self._spans, self._origin = text, spans, origin
+        self._parsed: dict[str, Computation] = {}
+        self._metadata: dict[str, tuple[str, int | Source | None, str]] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._spans)
+
+    def __len__(self) -> int:
+        return len(self._spans)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._spans
+
+    def __getitem__(self, name: str) -> Computation:
+        if name not in self._parsed:
+            if name not in self._spans:
+                raise FormatError(f"{self._origin}: computation {name} is called but missing, so the file is damaged")
+            self._parsed[name] = self._parse(name)
+        return self._parsed[name]
+
+    def _parse(self, computation: str) -> Computation:
+        start, end = self._spans[computation]
+        instructions: dict[str, Instruction] = {}
+        root = last = None
+        for number, line in enumerate(self._text[start:end].split("\n")):
+            try:
+                found = _INSTRUCTION.match(line)
+                if found is None:
+                    if not line.strip() or line.lstrip().startswith("//"):
+                        continue
+                    raise FormatError(f"expected an instruction, found {line.strip()[:60]!r}")
+                last = self._instruction(found, line, computation)
+                for operand in last.operands:
+                    if operand not in instructions and operand.partition("#")[0] not in instructions:
+                        raise FormatError(f"{last.name} uses {operand}, which is not defined above it")
+            except FormatError as error:
+                line_number = self._text.count("\n", 0, start) + number + 1
+                raise FormatError(f"{self._origin}, line {line_number}: {error}") from None
+            instructions[last.name] = last
+            if found[1]:
+                root = last
+        if last is None:
+            raise FormatError(f"{self._origin}: computation {computation} is empty, so the file is damaged")
+        return Computation(computation, instructions, root or last)
+
+    def _instruction(self, found: re.Match[str], line: str, computation: str) -> Instruction:
+        _, name, shape, opcode, inside, closing = found.groups()
+        after = found.end()
+        if closing != ")":
+            after = _past_closing(line, found.start(5))
+            inside = line[found.start(5) : after - 1]
+        operands: tuple[str, ...] = ()
+        literal = ""
+        if opcode == "constant" or opcode == "parameter":
+            literal = inside
+        elif inside:
+            if "[" in inside or "/" in inside or closing != ")":
+                inside = _OPERAND_NOISE.sub("", inside)
+            operands = tuple(_OPERAND.findall(inside))
+        attributes, _, tail = line[after:].partition(", metadata={")
+        known = self._metadata.get(tail)
+        if known is None:
+            known = self._metadata[tail] = _metadata(tail)
+        return Instruction(name, opcode, parse_shape(shape), operands, literal, attributes, *known, computation)
+
+
+def _past_closing(line: str, start: int) -> int:
+    depth = 1
+    for found in _PARENTHESIS.finditer(line, start):
+        depth += 1 if found[0] == "(" else -1
+        if depth == 0:
+            return found.end()
+    raise FormatError("an operand list is not closed")
+
+
+def _metadata(tail: str) -> tuple[str, int | Source | None, str]:
+    found = _METADATA.match(tail)
+    if found is None:
+        return "", None, tail
+    fields = found[0]
+    op_name = _OP_NAME.search(fields)
+    location: int | Source | None = None
+    if frame := _FRAME_ID.search(fields):
+        location = int(frame[1])
+    elif inline := _FILE_AND_LINE.search(fields):
+        location = Source(unescape(inline[1]), int(inline[2]))
+    return unescape(op_name[1]) if op_name else "", location, tail[found.end() :]
+
+
+def _frames(tables: str) -> dict[int, Frame]:
+    file_rows, _, rest = tables.partition("\nFunctionNames\n")
+    files = {number: unescape(name) for number, name in _NAME_ROW.findall(file_rows)}
+    functions = {number: unescape(name) for number, name in _NAME_ROW.findall(rest)}
+    locations = {
+        number: (Source(files[file], int(line)), functions.get(function, ""))
+        for number, file, function, line in _LOCATION_ROW.findall(rest)
+        if file in files
+    }
+    rows = [(int(number), location, int(parent)) for number, location, parent in _FRAME_ROW.findall(rest)]
+    # The text prints a parent's id plus 1, so that the first frame names itself. A 0 would show true ids.
+    shift = 0 if any(parent == 0 for _, _, parent in rows) else 1
+    return {
+        number: Frame(*locations[location], parent - shift if parent - shift < number else 0)
+        for number, location, parent in rows
+        if location in locations
+    }

@@ -1,0 +1,216 @@
+"""Every figure about one module, each worked out on first use. Renderers and `Analysis` only read it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+
+from hloscope.causes.diagnose import Diagnosis, diagnose
+from hloscope.causes.evidence import Evidence
+from hloscope.memory.eager import Estimate, estimate_eager
+from hloscope.memory.flow import Buffer
+from hloscope.memory.join import Join, verdict
+from hloscope.memory.sources import Attribution, Locator
+from hloscope.memory.timeline import Timeline, build_timeline, series
+from hloscope.model.assignment import Value
+from hloscope.model.dump import Dump
+from hloscope.model.eager import EagerSide
+from hloscope.model.errors import FormatError, HloscopeError
+from hloscope.model.findings import Finding, LiveBuffer
+from hloscope.model.hlo import Instruction, Module
+from hloscope.model.names import TENSORFLOW, primitive, scope_path, short_module_name
+
+BREAKDOWNS = ("source", "scope", "region")
+
+
+class Explanation:
+    def __init__(self, dump: Dump, *, notes: Sequence[str] = ()) -> None:
+        self.dump = dump
+        self._notes = list(notes)
+
+    @property
+    def title(self) -> str:
+        return short_module_name(self.dump.name)
+
+    @property
+    def allocated_bytes(self) -> int | None:
+        return self.dump.assignment.allocated_bytes if self.dump.assignment else None
+
+    @cached_property
+    def timeline(self) -> Timeline | None:
+        dump = self.dump
+        if dump.assignment is None or dump.live_ranges is None:
+            return None
+        return build_timeline(dump.assignment, dump.live_ranges, dump.optimised)
+
+    @property
+    def evidence(self) -> Evidence:
+        """For whatever cannot do without a timeline."""
+        if self._evidence is None:
+            raise HloscopeError(f"{self.dump.path}: has no timeline. {' '.join(self.dump.notes)}")
+        return self._evidence
+
+    @cached_property
+    def _evidence(self) -> Evidence | None:
+        if self.timeline is None:
+            return None
+        attribution = Attribution(self.timeline, self.locator(self.dump.optimised))
+        return Evidence(self.timeline, attribution, self.estimate, self.dump.backend)
+
+    def locator(self, module: Module | None) -> Locator:
+        named_in = self.dump.unoptimised or self.dump.optimised
+        return Locator(module, named_in=named_in if self.dump.framework == TENSORFLOW else None)
+
+    @property
+    def estimate(self) -> Estimate | None:
+        return self._estimate[0]
+
+    @cached_property
+    def _estimate(self) -> tuple[Estimate | None, str]:
+        module = self.dump.unoptimised
+        if module is None:
+            return None, "before_optimizations.txt is missing"
+        if (devices := max(module.partitions, (self.dump.optimised or module).partitions)) > 1:
+            return None, f"the program is sharded over {devices} devices, and its unoptimised shapes are not one device's"
+        list(module.walk())  # a damaged file is an error, not a reason to go without
+        try:
+            return estimate_eager(module, self.dump.framework, self.locator(module)), ""
+        except FormatError as error:
+            return None, str(error)
+
+    @property
+    def eager(self) -> EagerSide | None:
+        return self.estimate.side if self.estimate else None
+
+    @property
+    def why_no_eager(self) -> str:
+        return self._estimate[1]
+
+    @property
+    def verdict(self) -> str | None:
+        if self.eager is None or self.allocated_bytes is None:
+            return None
+        return verdict(self.allocated_bytes, self.eager.summary)
+
+    @property
+    def notes(self) -> list[str]:
+        missing = [] if self.eager else [f"There is no eager estimate: {self.why_no_eager}."]
+        return [*self._notes, *self.dump.notes, *missing]
+
+    @cached_property
+    def join(self) -> Join | None:
+        if self.timeline is None or self.eager is None:
+            return None
+        return Join(self.timeline, self.evidence.attribution, self.eager.cheapest)
+
+    @cached_property
+    def diagnosis(self) -> Diagnosis:
+        if self.timeline is None or self.dump.optimised is None:
+            return Diagnosis((), (), {})
+        return diagnose(self.evidence, self.join, self.dump.framework)
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return self.diagnosis.findings
+
+    @property
+    def peak_instruction(self) -> str | None:
+        return self.timeline.schedule.names[self.timeline.peak_step] if self.timeline else None
+
+    def describe(self, buffer: Buffer, size_bytes: int) -> LiveBuffer:
+        attribution, value = self.evidence.attribution, buffer.value
+        source, op_name = attribution.source(buffer), attribution.op_name(buffer)
+        cause = self.diagnosis.cause_of(buffer)
+        return LiveBuffer(value.name, size_bytes, value.shape.text, source, buffer.allocation.kind, op_name, cause)
+
+    @cached_property
+    def live_at_peak(self) -> tuple[LiveBuffer, ...]:
+        live = self.timeline.at_peak.items() if self.timeline else ()
+        return tuple(sorted((self.describe(*item) for item in live), key=lambda b: (-b.bytes, b.name)))
+
+    @cached_property
+    def like_buffers(self) -> list[tuple[LiveBuffer, int, int]]:
+        """The peak in groups of like buffers: one of the group, their count and their bytes. Largest first."""
+        groups: dict[object, list[LiveBuffer]] = {}
+        for buffer in self.live_at_peak:
+            # Without lines, TensorFlow's MatMul_1 and MatMul_2 are alike.
+            op = primitive(buffer.op_name).rstrip("_0123456789")
+            place = None if buffer.kind == "argument" else buffer.source or op
+            groups.setdefault((buffer.shape, buffer.kind, buffer.cause, place), []).append(buffer)
+        rows = [(group[0], len(group), sum(b.bytes for b in group)) for group in groups.values()]
+        return sorted(rows, key=lambda row: -row[2])
+
+    @property
+    def remainder_bytes(self) -> int | None:
+        """What is allocated and belongs to no finding."""
+        if self.timeline is None:
+            return None
+        return self.timeline.allocated_bytes - sum(finding.bytes for finding in self.findings)
+
+    def region_of(self, buffer: Buffer) -> str:
+        """The conditionals and loops around a buffer's real producer."""
+        evidence = self.evidence
+        regions = evidence.timeline.schedule.enclosing(evidence.attribution.producer(buffer).instruction)
+        labels = []
+        for region in regions:
+            source = evidence.source_of(region.owner)
+            labels.append(f"{region.owner.name} {region.label}" + (f" ({source.short})" if source else ""))
+        return " > ".join(labels)
+
+    def breakdown(self, by: str) -> list[tuple[str, int, int]]:
+        """The peak by source line, name scope or enclosing region: label, buffers and bytes. It adds up."""
+        if by not in BREAKDOWNS:
+            raise HloscopeError(f"cannot break the peak down by {by!r}. Use one of: {', '.join(BREAKDOWNS)}.")
+        sizes: Counter[str] = Counter()
+        counts: Counter[str] = Counter()
+        attribution = self.evidence.attribution
+        for buffer, size_bytes in self.evidence.timeline.at_peak.items():
+            if buffer.allocation.kind in ("argument", "constant"):
+                label = f"({buffer.allocation.kind}s)"
+            elif by == "source":
+                label = str(attribution.source(buffer) or "(no source line)")
+            elif by == "scope":
+                label = "/".join(scope_path(attribution.op_name(buffer))[:-1]) or "(top level)"
+            else:
+                label = self.region_of(buffer) or "(top level)"
+            sizes[label] += size_bytes
+            counts[label] += 1
+        return [(label, counts[label], size) for label, size in sorted(sizes.items(), key=lambda kv: (-kv[1], kv[0]))]
+
+    @cached_property
+    def layers(self) -> dict[str, list[int]]:
+        """Live bytes at each step, by finding's cause or else by kind. The layers add up to the timeline."""
+        timeline = self.evidence.timeline
+        length = len(timeline.live_bytes)
+        spans: dict[str, list[tuple[int, int, int]]] = {k: [] for k in ("argument", "constant", "output", "temporary")}
+        spans |= {finding.cause: [] for finding in reversed(self.findings)}
+        for buffer in timeline.residents:
+            spans[self.diagnosis.cause_of(buffer) or buffer.allocation.kind].append((0, length, buffer.allocation.size_bytes))
+        for buffer, charged in timeline.charges.items():
+            spans[self.diagnosis.cause_of(buffer) or "temporary"] += charged
+        return {name: series(found, length) for name, found in spans.items() if found}
+
+    @property
+    def signature_bytes(self) -> tuple[int, int]:
+        """Arguments and outputs, from the shapes in the HLO."""
+        module = self.dump.optimised or self.dump.unoptimised
+        if module is None:
+            return 0, 0
+        parameters = (i for i in module.entry.instructions.values() if i.opcode == "parameter")
+        return sum(i.shape.logical_bytes for i in parameters), module.entry.root.shape.logical_bytes
+
+    @cached_property
+    def largest_values(self) -> list[tuple[Value, str]]:
+        """What the assignment alone tells: the largest values in device memory, each with its allocation's kind."""
+        allocations = self.dump.assignment.allocations if self.dump.assignment else ()
+        found = [(value, a.kind) for a in allocations if not a.color for value in a.values if not value.is_phi]
+        return sorted(found, key=lambda pair: -pair[0].size_bytes)
+
+    @cached_property
+    def largest_results(self) -> list[Instruction]:
+        """What the HLO alone tells: the ops with the largest results. XLA may never store them."""
+        module = self.dump.optimised or self.dump.unoptimised
+        passing = ("parameter", "tuple", "get-tuple-element", "bitcast", "reshape", "broadcast", "call", "while", "conditional")
+        found = [i for c, _ in (module.walk() if module else ()) for i in c.instructions.values() if i.opcode not in passing]
+        return sorted(found, key=lambda instruction: -instruction.shape.logical_bytes)

@@ -1,0 +1,1 @@
+"""Terminal, JSON, Graphviz, matplotlib and HTML output. Computes no memory figures."""

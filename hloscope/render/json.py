@@ -1,0 +1,57 @@
+"""The JSON forms. Keys may be added, but never renamed or removed."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+from hloscope.model.findings import Finding, LiveBuffer
+from hloscope.model.hlo import Source
+from hloscope.questions.explanation import Explanation
+
+SCHEMA = 1
+Json = dict[str, Any]
+
+
+def source_json(source: Source | None) -> Json | None:
+    return {"file": source.file, "line": source.line} if source else None
+
+
+def finding_json(finding: Finding) -> Json:
+    return vars(finding) | {
+        "instructions": list(finding.instructions),
+        "sources": [source_json(source) for source in finding.sources],
+        "op_names": list(finding.op_names),
+    }
+
+
+def buffer_json(buffer: LiveBuffer) -> Json:
+    return vars(buffer) | {"source": source_json(buffer.source)}
+
+
+def other_spaces_json(explanation: Explanation) -> list[dict[str, int]]:
+    assignment = explanation.dump.assignment
+    return [{"color": c, "bytes": b} for c, b in assignment.other_spaces().items()] if assignment else []
+
+
+def explanation_json(explanation: Explanation) -> Json:
+    dump, timeline = explanation.dump, explanation.timeline
+    assignment = dump.assignment
+    return {
+        "schema": SCHEMA,
+        "module": dump.name,
+        "path": dump.path,
+        "backend": dump.backend,
+        "framework": dump.framework,
+        "allocated_bytes": explanation.allocated_bytes,
+        "peak_bytes": timeline.peak_bytes if timeline else None,
+        "peak_instruction": explanation.peak_instruction,
+        "verdict": explanation.verdict,
+        "eager": asdict(explanation.eager.summary) if explanation.eager else None,
+        "allocated_by_kind": assignment.bytes_by_kind() if assignment else None,
+        "other_spaces": other_spaces_json(explanation),
+        "findings": [finding_json(finding) for finding in explanation.findings],
+        "remainder_bytes": explanation.remainder_bytes,
+        "live_at_peak": [buffer_json(buffer) for buffer in explanation.live_at_peak],
+        "notes": explanation.notes,
+    }

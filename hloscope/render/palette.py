@@ -1,0 +1,11 @@
+"""Colours with a meaning. They stay apart under the common kinds of colour blindness, and are never the only cue."""
+
+KIND_COLORS = {"argument": "#b8c2cc", "constant": "#d5d9de", "output": "#8795a5", "temporary": "#7fb2dc"}
+FINDING_COLORS = ("#d55e00", "#e69f00", "#cc79a7", "#8c510a", "#7b5ea7")
+FINDING_HATCHES = ("///", "\\\\\\", "xxx", "...", "+++")
+EAGER_COLOR = "#009e73"
+INK = "#1f2933"
+
+
+def finding_color(position: int) -> str:
+    return FINDING_COLORS[position % len(FINDING_COLORS)]

@@ -1,0 +1,141 @@
+"""The matplotlib timeline: compiled and eager side by side, on one scale."""
+
+from __future__ import annotations
+
+import io
+import textwrap
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from hloscope.model.eager import EagerSide
+from hloscope.model.units import GIB, KIB, MIB, format_bytes
+from hloscope.questions.explanation import Explanation
+from hloscope.render import words
+from hloscope.render.palette import EAGER_COLOR, FINDING_HATCHES, INK, KIND_COLORS, finding_color
+
+_MAX_POINTS = 1500
+_REGION_COLORS = {"conditional": "#f0e442", "while": "#b9a6dc"}
+
+
+class Plot(Figure):  # type: ignore[misc]
+    """A figure that a notebook shows without pyplot having been imported."""
+
+    def _repr_png_(self) -> bytes:
+        return figure_bytes(self, "png")
+
+
+def figure_bytes(figure: Any, image_format: str) -> bytes:
+    data = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # names can be in any script
+        figure.savefig(data, format=image_format, dpi=120)
+    return data.getvalue()
+
+
+def literal(text: str) -> str:
+    """Keeps matplotlib from reading a name as mathematics."""
+    return words.printable(text).replace("$", r"\$")
+
+
+def unit_for(size_bytes: int) -> tuple[int, str]:
+    return (GIB, "GiB") if size_bytes >= 10 * GIB else (MIB, "MiB") if size_bytes >= 2 * MIB else (KIB, "KiB")
+
+
+def thinned(live_bytes: Sequence[int], most: int = _MAX_POINTS) -> list[int]:
+    """The fullest step of each stretch, so that no peak is lost."""
+    stride = -(-len(live_bytes) // most) or 1
+    stretches = (range(at, min(at + stride, len(live_bytes))) for at in range(0, len(live_bytes), stride))
+    return [max(stretch, key=live_bytes.__getitem__) for stretch in stretches]
+
+
+def plot_timeline(explanation: Explanation) -> Plot:
+    timeline, eager = explanation.evidence.timeline, explanation.eager
+    top_bytes = max(timeline.allocated_bytes, eager.summary.worst_peak_bytes if eager else 0, 1)
+    unit, unit_name = unit_for(top_bytes)
+    figure = Plot(figsize=(12, 5.8), layout="constrained")
+    compiled, beside = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
+    figure.suptitle(literal(words.headline(explanation)), fontsize=12, fontweight="bold")
+    compiled.set_ylim(0, 1.17 * top_bytes / unit)
+    compiled.set_ylabel(f"live device memory ({unit_name})")
+    handles = _compiled(compiled, explanation, unit)
+    if eager:
+        handles += _eager(beside, eager, unit)
+    else:
+        beside.text(0.5, 0.5, textwrap.fill(literal(f"No eager side: {explanation.why_no_eager}."), 45), ha="center", transform=beside.transAxes)
+        beside.set_xticks([])
+    for axes in (compiled, beside):
+        axes.axhline(timeline.allocated_bytes / unit, color=INK, linestyle="--", linewidth=1)
+        axes.spines[["top", "right"]].set_visible(False)
+    allocated = f"allocated when compiled: {format_bytes(timeline.allocated_bytes)}"
+    beside.annotate(allocated, (0.01, timeline.allocated_bytes / unit), (0, 3), ("axes fraction", "data"), "offset points", fontsize=9)
+    figure.legend(handles=handles, loc="outside lower center", ncols=2, frameon=False, fontsize=9)
+    return figure
+
+
+def _compiled(axes: Any, explanation: Explanation, unit: int) -> list[Any]:
+    timeline = explanation.evidence.timeline
+    steps, length = thinned(timeline.live_bytes), len(timeline.live_bytes)
+    edges = [0, *steps[1:], length]
+    causes = [finding.cause for finding in explanation.findings]
+    floor, handles = [0.0] * len(steps), []
+    for name, layer in explanation.layers.items():
+        if name in causes:
+            position = causes.index(name)
+            finding = explanation.findings[position]
+            detail = ", ".join(filter(None, [words.place_of(finding), words.excess(finding)]))
+            style = {"facecolor": finding_color(position), "hatch": FINDING_HATCHES[position % len(FINDING_HATCHES)]}
+            label = f"{words.CAUSE_TITLES[name]}" + (f" ({detail})" if detail else "")
+        else:
+            style = {"facecolor": KIND_COLORS[name]}
+            label = ("other " if causes and name == "temporary" else "") + words.KIND_TITLES[name]
+        ceiling = [below + layer[step] / unit for below, step in zip(floor, steps, strict=True)]
+        area = axes.stairs(ceiling, edges, baseline=floor, fill=True, edgecolor="#ffffff70", linewidth=0, zorder=2, **style)
+        area.set_label(literal(label))
+        floor = ceiling
+        if max(layer) * 200 > timeline.peak_bytes:
+            handles.insert(0, area)
+    handles += _shade_regions(axes, explanation)
+    peak = (timeline.peak_step + 0.5, timeline.peak_bytes / unit)
+    axes.plot(*peak, marker="v", color=INK, markersize=8, zorder=4)
+    align = ("left", "center", "right")[min(3 * timeline.peak_step // length, 2)]
+    label = f"peak: {format_bytes(timeline.peak_bytes)} live"
+    axes.annotate(label, peak, (0, 8), textcoords="offset points", ha=align, fontweight="bold", fontsize=10)
+    axes.set(xlim=(0, length), xlabel="step of the compiled schedule (not time)")
+    axes.set_title(literal(f"Compiled: {words.printable(explanation.title, 50)} (read from the dump)"), fontsize=10, loc="left")
+    return handles
+
+
+def _shade_regions(axes: Any, explanation: Explanation) -> list[Any]:
+    timeline = explanation.evidence.timeline
+    shaded = set()
+    regions = [region for found in timeline.schedule.regions.values() for region in found]
+    for region in sorted(regions, key=lambda r: r.first - r.last)[:200]:
+        opcode = region.owner.opcode
+        alpha = (0.28, 0.12)[region.position % 2] if opcode == "conditional" else 0.25
+        axes.axvspan(region.first, region.last + 1, color=_REGION_COLORS[opcode], alpha=alpha, linewidth=0, zorder=1)
+        shaded.add(opcode)
+        if 12 * (region.last - region.first) > len(timeline.live_bytes):
+            label = region.label if opcode == "conditional" else f"loop {region.label}"
+            middle = (region.first + region.last + 1) / 2
+            axes.text(middle, 0.995, label, transform=axes.get_xaxis_transform(), ha="center", va="top", fontsize=8)
+    labels = {"conditional": "inside a conditional (one band for each branch)", "while": "inside a loop"}
+    return [Patch(color=_REGION_COLORS[opcode], alpha=0.3, label=labels[opcode]) for opcode in sorted(shaded)]
+
+
+def _eager(axes: Any, eager: EagerSide, unit: int) -> list[Any]:
+    is_range = eager.dearest.peak_bytes > eager.cheapest.peak_bytes
+    runs = [("cheapest run" if is_range else "peak", eager.cheapest)] + [("dearest run", eager.dearest)] * is_range
+    handles = []
+    for name, run in runs:
+        steps = thinned(run.live_bytes)
+        edges = [100 * step / len(run.live_bytes) for step in (0, *steps[1:], len(run.live_bytes))]
+        label = f"eager, {name}: {format_bytes(run.peak_bytes)} ({eager.kind})"
+        style = {"fill": True, "alpha": 0.8} if run is eager.cheapest else {"linestyle": ":", "linewidth": 1.3}
+        handles.append(axes.stairs([run.live_bytes[s] / unit for s in steps], edges, color=EAGER_COLOR, label=label, **style))
+    axes.set(xlim=(0, 100), xlabel="ops in program order (% of the run)")
+    axes.set_title(f"Eager mode ({eager.kind})", fontsize=10, loc="left")
+    return handles

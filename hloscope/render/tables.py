@@ -1,0 +1,132 @@
+"""DataFrames and the networkx graph of an explanation, and their file forms."""
+
+from __future__ import annotations
+
+import io
+from typing import TYPE_CHECKING
+
+from hloscope.model.errors import HloscopeError
+from hloscope.model.graph import Attributes, build_graph
+from hloscope.model.hlo import Instruction
+from hloscope.model.names import scope_path
+from hloscope.questions.explanation import Explanation
+from hloscope.render.words import printable
+
+if TYPE_CHECKING:
+    import networkx
+    import pandas
+
+
+def timeline_frame(explanation: Explanation) -> pandas.DataFrame:
+    import pandas
+
+    evidence = explanation.evidence
+    schedule = evidence.timeline.schedule
+    steps = [*schedule.steps, None]
+    sources = [evidence.source_of(i) if i else None for i in steps]
+    columns = {
+        "step": range(len(steps)),
+        "instruction": [*schedule.names, None],
+        "opcode": [i.opcode if i else None for i in steps],
+        "op_name": [i.op_name if i else None for i in steps],
+        "source": [str(source) if source else None for source in sources],
+        "live_bytes": evidence.timeline.live_bytes,
+    }
+    return pandas.DataFrame(columns | {f"{name}_bytes": layer for name, layer in explanation.layers.items()})
+
+
+def eager_frame(explanation: Explanation) -> pandas.DataFrame:
+    import pandas
+
+    eager = explanation.eager
+    if eager is None:
+        raise HloscopeError(f"{explanation.dump.path}: there is no eager side, because {explanation.why_no_eager}.")
+    rows = [
+        (name, eager.kind, step, op.op_name, str(op.source) if op.source else None, live_bytes)
+        for name, run in (("cheapest", eager.cheapest), ("dearest", eager.dearest))
+        for step, (op, live_bytes) in enumerate(zip(run.ops, run.live_bytes, strict=True))
+    ]
+    return pandas.DataFrame(rows, columns=["run", "kind", "step", "op_name", "source", "live_bytes"])
+
+
+def buffers_frame(explanation: Explanation) -> pandas.DataFrame:
+    import pandas
+
+    timeline, attribution = explanation.evidence.timeline, explanation.evidence.attribution
+    residents = set(timeline.residents)
+    rows = []
+    for buffer in timeline.buffers:
+        described, allocation = explanation.describe(buffer, buffer.size_bytes), buffer.allocation
+        is_lent = allocation.kind != "temporary" and not allocation.color and buffer not in residents
+        rows.append(
+            {
+                "name": described.name,
+                "shape": described.shape,
+                "size_bytes": buffer.size_bytes,
+                "at_peak_bytes": timeline.at_peak.get(buffer, 0),
+                "start": buffer.start,
+                "end": buffer.end,
+                "kind": allocation.kind,
+                "lent": is_lent,
+                "allocation": allocation.number,
+                "offset_bytes": buffer.value.offset_bytes,
+                "memory_space": allocation.color,
+                "producer": attribution.producer(buffer).value.name,
+                "op_name": described.op_name,
+                "scope": "/".join(scope_path(described.op_name)[:-1]),
+                "region": explanation.region_of(buffer),
+                "source": str(described.source) if described.source else None,
+                "cause": described.cause,
+            }
+        )
+    return pandas.DataFrame(rows).sort_values(["size_bytes", "name"], ascending=[False, True], ignore_index=True)
+
+
+def instruction_graph(explanation: Explanation) -> networkx.DiGraph[str]:
+    module, timeline = explanation.dump.optimised or explanation.dump.unoptimised, explanation.timeline
+    if module is None:
+        raise HloscopeError(f"{explanation.dump.path}: the module's HLO is missing. Keep all of a module's files.")
+    if module is not explanation.dump.optimised:
+        timeline = None
+    locator = explanation.locator(module)
+
+    def annotate(instruction: Instruction) -> Attributes:
+        source = explanation.evidence.source_of(instruction) if timeline else locator.source(instruction)
+        known: dict[str, str | int | bool] = {"source": str(source)} if source else {}
+        if timeline is None:
+            return known | {"bytes": instruction.shape.logical_bytes}
+        results = list(timeline.flow.results.get(instruction.name, {}).values())
+        known["bytes"] = sum(buffer.size_bytes for buffer in results)
+        known["at_peak_bytes"] = sum(timeline.at_peak.get(buffer, 0) for buffer in results)
+        if instruction.name in timeline.schedule.step_of:
+            known["step"] = timeline.schedule.step_of[instruction.name]
+        if results:
+            known |= {"start": min(b.start for b in results), "end": max(b.end for b in results)}
+            if not source and (served := explanation.evidence.attribution.source(results[0])):
+                known["source"] = str(served)
+        return known
+
+    graph = build_graph(module, annotate)
+    for _, attributes in graph.nodes(data=True):
+        attributes.update({key: printable(value) for key, value in attributes.items() if isinstance(value, str)})
+    return graph
+
+
+def graphml_bytes(graph: networkx.DiGraph[str]) -> bytes:
+    import networkx
+
+    data = io.BytesIO()
+    networkx.write_graphml(graph, data)
+    return data.getvalue()
+
+
+def csv_text(frame: pandas.DataFrame) -> str:
+    """A spreadsheet runs a cell that starts with =, +, - or @ as a formula, unless an apostrophe comes first."""
+
+    def inert(cell: object) -> object:
+        if not isinstance(cell, str):
+            return cell
+        return "'" * cell.lstrip().startswith(("=", "+", "-", "@")) + printable(cell)
+
+    textual = frame.select_dtypes(exclude=["number", "bool"]).columns
+    return frame.assign(**{name: frame[name].map(inert) for name in textual}).to_csv(index=False)

@@ -1,0 +1,189 @@
+"""The terminal form of an explanation. Dump text goes into `Text` objects only, so it is never read as markup."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterable, Iterator
+
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from hloscope.dumps.source_text import SourceText
+from hloscope.model.findings import Finding
+from hloscope.model.units import counted, format_bytes
+from hloscope.questions.explanation import Explanation
+from hloscope.render import words
+from hloscope.render.words import printable
+
+_BAR_WIDTH = 30
+_VERDICT_STYLES = {"inflated": "bold red", "depends": "bold yellow", "not_inflated": "bold green", None: "bold"}
+
+
+def show(parts: Iterable[RenderableType], *, stderr: bool = False) -> None:
+    console = Console(stderr=stderr, highlight=False, markup=False, emoji=False)
+    console.width = min(console.width, 120) if console.is_terminal else 120
+    with console.capture() as captured:
+        console.print(Group(*parts))
+    console.file.write(_trimmed(captured.get()))
+    console.file.flush()
+
+
+def as_text(parts: Iterable[RenderableType]) -> str:
+    text = io.StringIO()
+    Console(file=text, width=110, color_system=None, markup=False, emoji=False, force_jupyter=False).print(Group(*parts))
+    return _trimmed(text.getvalue()).rstrip("\n")
+
+
+def _trimmed(text: str) -> str:
+    return "\n".join(line.rstrip(" ") for line in text.split("\n"))
+
+
+def table(*columns: str, header: bool = True) -> Table:
+    """A borderless table. A column whose name ends in ">" is aligned right."""
+    grid = Table(box=None, show_header=header, header_style="dim", padding=(0, 0, 0, 2))
+    for name in columns:
+        right = name.endswith(">")
+        grid.add_column(name.removesuffix(">"), justify="right" if right else "left", no_wrap=right, overflow="fold")
+    return grid
+
+
+def row(grid: Table, *cells: str | Text, style: str = "") -> None:
+    grid.add_row(*(Text(printable(cell)) if isinstance(cell, str) else cell for cell in cells), style=style)
+
+
+def line(text: str, style: str = "", *, indent: int = 0) -> RenderableType:
+    return Padding(Text(printable(text), style), (0, 0, 0, indent), expand=False)
+
+
+def explanation_parts(
+    explanation: Explanation, source_text: SourceText, *, top: int = 6, by: str | None = None
+) -> Iterator[RenderableType]:
+    dump = explanation.dump
+    setting = ", ".join(filter(None, [dump.framework, dump.backend]))
+    yield line(explanation.title + (f" ({setting})" if setting else ""), "dim")
+    yield line(words.headline(explanation), _VERDICT_STYLES[explanation.verdict])
+    if caveat := words.caveat(explanation):
+        yield line(caveat)
+    yield ""
+    yield from _figures(explanation)
+    for number, finding in enumerate(explanation.findings, 1):
+        yield ""
+        yield from finding_parts(finding, source_text, number)
+    if explanation.timeline:
+        yield from _remainder(explanation)
+        yield ""
+        yield from _breakdown(explanation, by, top) if by else _largest(explanation, top)
+    elif not dump.assignment:
+        yield from _from_hlo_alone(explanation, top)
+    else:
+        yield from _from_assignment_alone(explanation, top)
+    if explanation.notes:
+        yield ""
+    for note in explanation.notes:
+        yield line(f"Note: {note}", "yellow")
+
+
+def finding_parts(finding: Finding, source_text: SourceText | None, number: int | None = None) -> Iterator[RenderableType]:
+    yield Text.assemble(
+        (f"{number}. " * bool(number) + words.CAUSE_TITLES[finding.cause], "bold red"), (f"  [{finding.cause}]", "dim")
+    )
+    if finding.bytes:
+        figures = [f"holds {format_bytes(finding.bytes)}", words.excess(finding)]
+        figures.append(f"the remedy saves about {format_bytes(finding.saving_bytes)} (predicted)")
+        if not finding.saving_bytes:
+            figures[-1] = "the remedy alone saves nothing, since another step needs as much"
+        yield line(", ".join(filter(None, figures)), "bold", indent=3)
+    for source in finding.sources[:2]:
+        quoted = source_text.quote(source) if source_text else None
+        text = Text.assemble((printable(source.short if quoted else str(source)), "cyan"), "  ", printable(quoted or "")[:160])
+        yield Padding(text, (0, 0, 0, 3), expand=False)
+    if not finding.sources and (place := words.place_of(finding)):
+        yield line(f"at {place}", "cyan", indent=3)
+    yield line(finding.summary, indent=3)
+    yield Padding(Text.assemble(("Remedy: ", "bold green"), printable(finding.remedy)), (0, 0, 0, 3), expand=False)
+
+
+def _figures(explanation: Explanation) -> Iterator[RenderableType]:
+    assignment, eager, timeline = explanation.dump.assignment, explanation.eager, explanation.timeline
+    low, high = (eager.summary.peak_bytes, eager.summary.worst_peak_bytes) if eager else (0, 0)
+    scale = _BAR_WIDTH / max(explanation.allocated_bytes or 0, high, 1)
+    grid = table("", ">", "", "", header=False)
+    if assignment:
+        bar = Text("█" * max(round(assignment.allocated_bytes * scale), 1), "red" if explanation.findings else "blue")
+        row(grid, "compiled", format_bytes(assignment.allocated_bytes), bar, "allocated, read from the dump")
+    if eager:
+        bar = Text("█" * max(round(low * scale), 1) + "░" * round((high - low) * scale), "green")
+        upper = f", up to {format_bytes(high)}" if format_bytes(high) != format_bytes(low) else ""
+        row(grid, "eager", format_bytes(low), bar, eager.kind + upper)
+    yield grid
+    if assignment:
+        kinds = [f"{words.KIND_TITLES[k]} {format_bytes(size)}" for k, size in assignment.bytes_by_kind().items() if size]
+        live = f"; live at the peak {format_bytes(timeline.peak_bytes)}" if timeline else ""
+        yield line("compiled = " + " + ".join(kinds) + live, "dim", indent=2)
+        if spaces := assignment.other_spaces():
+            apart = (f"{words.space_name(c, explanation.dump.backend)} {format_bytes(b)}" for c, b in spaces.items())
+            yield line("not counted: " + ", ".join(apart), "dim", indent=2)
+
+
+def _remainder(explanation: Explanation) -> Iterator[RenderableType]:
+    if explanation.dump.optimised is None:
+        return
+    yield ""
+    if explanation.findings:
+        yield line(f"No cause explains the remaining {format_bytes(explanation.remainder_bytes or 0)}.", "dim")
+    elif explanation.verdict in ("inflated", "depends"):
+        yield line("No known cause holds 5% of the peak. The buffers below are the place to look.", "bold")
+    else:
+        yield line("No findings: this program looks healthy.", "bold green")
+
+
+def _largest(explanation: Explanation, top: int) -> Iterator[RenderableType]:
+    yield line(f"Largest buffers at the peak ({explanation.peak_instruction})", "bold")
+    grid = table(">", "", "", "", header=False)
+    groups = explanation.like_buffers
+    for buffer, count, size_bytes in groups[:top]:
+        origin = words.origin_of(buffer) + (", ..." if count > 1 and not (buffer.source and buffer.kind != "argument") else "")
+        row(grid, format_bytes(size_bytes), words.times_shape(count, buffer.shape), buffer.cause or buffer.kind, origin)
+    if rest := groups[top:]:
+        hidden = counted(sum(count for _, count, _ in rest), "other buffer")
+        row(grid, format_bytes(sum(size for _, _, size in rest)), hidden, "", "--top N shows more", style="dim")
+    yield grid
+
+
+def _breakdown(explanation: Explanation, by: str, top: int) -> Iterator[RenderableType]:
+    yield line(f"The peak by {by}", "bold")
+    grid = table(">", ">", "", header=False)
+    rows = explanation.breakdown(by)
+    for label, count, size_bytes in rows[:top]:
+        row(grid, format_bytes(size_bytes), counted(count, "buffer"), label)
+    if rest := rows[top:]:
+        hidden = counted(sum(count for _, count, _ in rest), "buffer")
+        row(grid, format_bytes(sum(size for _, _, size in rest)), hidden, "elsewhere; --top N shows more", style="dim")
+    yield grid
+
+
+def _from_hlo_alone(explanation: Explanation, top: int) -> Iterator[RenderableType]:
+    module = explanation.dump.optimised or explanation.dump.unoptimised
+    if module is None:
+        return
+    arguments, outputs = explanation.signature_bytes
+    yield line(f"from the HLO alone: arguments {format_bytes(arguments)}, outputs {format_bytes(outputs)}", indent=2)
+    yield ""
+    yield line("Largest results, from shapes in the HLO alone (XLA may never store some of them)", "bold")
+    grid, locator = table(">", "", "", "", header=False), explanation.locator(module)
+    for instruction in explanation.largest_results[:top]:
+        source = locator.source(instruction)
+        where = source.short if source else words.op_path(instruction.op_name)
+        row(grid, format_bytes(instruction.shape.logical_bytes), instruction.shape.text[:60], instruction.opcode, where)
+    yield grid
+
+
+def _from_assignment_alone(explanation: Explanation, top: int) -> Iterator[RenderableType]:
+    yield ""
+    yield line("Largest values, from the buffer assignment alone (they need not be live together)", "bold")
+    grid = table(">", "", "", "", header=False)
+    for value, kind in explanation.largest_values[:top]:
+        row(grid, format_bytes(value.size_bytes), value.shape.text[:60], kind, value.name)
+    yield grid

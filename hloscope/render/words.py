@@ -1,0 +1,96 @@
+"""Phrases that every kind of output shares, and the cleaning of text that comes from a dump."""
+
+from __future__ import annotations
+
+import re
+
+from hloscope.model.findings import Finding, LiveBuffer
+from hloscope.model.names import scope_path
+from hloscope.model.units import format_bytes, format_range
+from hloscope.questions.explanation import Explanation
+
+CAUSE_TITLES = {
+    "cond_residuals": "Conditionals keep values for the backward pass",
+    "cond_reserved_branch": "One branch's scratch is always reserved",
+    "cond_passthrough": "A conditional copies state across",
+    "cond_as_select": "vmap computes every branch",
+    "fusion_fan_in": "A fusion needs all its terms at once",
+    "fusion_fan_out": "A fusion writes its results too early",
+}
+KIND_TITLES = {"argument": "arguments", "output": "outputs", "constant": "constants", "temporary": "temporaries"}
+
+# Control characters, the marks that reorder text, and what XML forbids.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str, width: int | None = None) -> str:
+    """Text from a dump, made inert. With `width`, the end is kept: that is where a name says most."""
+    text = _UNPRINTABLE.sub("\ufffd", text)
+    return text if width is None or len(text) <= width else "…" + text[1 - width :]
+
+
+def headline(explanation: Explanation) -> str:
+    allocated, eager = explanation.allocated_bytes, explanation.eager
+    if allocated is None:
+        return "The compiled program's memory is unknown: this dump holds only HLO."
+    need = f"The compiled program needs {format_bytes(allocated)}"
+    if eager is None:
+        return f"{need}."
+    low, high = eager.summary.peak_bytes, eager.summary.worst_peak_bytes
+    figure = f"{format_range(low, high)}, {eager.kind}"
+    if explanation.verdict == "inflated":
+        return f"{need}: {_times(allocated, high)} what eager mode needs ({figure})."
+    if explanation.verdict == "depends":
+        return f"{need}: up to {_times(allocated, low)} what eager mode needs ({figure})."
+    return f"{need}. Compiling is not to blame: eager mode needs {figure}."
+
+
+def caveat(explanation: Explanation) -> str:
+    """Why eager mode is a range."""
+    eager = explanation.eager
+    if eager is None or not eager.unknowns or eager.summary.peak_bytes == eager.summary.worst_peak_bytes:
+        return ""
+    pays = "; compiled code always pays for the worst case" if explanation.verdict == "depends" else ""
+    return f"Eager mode's need depends on {' and '.join(eager.unknowns)}{pays}."
+
+
+def excess(finding: Finding) -> str:
+    if finding.excess_bytes is None:
+        return ""
+    return f"+{format_bytes(finding.excess_bytes)} over eager" if finding.excess_bytes else "eager mode holds this too"
+
+
+def place_of(finding: Finding) -> str:
+    """The line to change, or the op and layer names where there is none."""
+    if finding.sources:
+        return printable(finding.sources[0].short, 60)
+    names = list(dict.fromkeys(filter(None, map(op_path, finding.op_names))))
+    return printable(names[0], 60) + (", ..." if names[1:] else "") if names else ""
+
+
+def op_path(op_name: str) -> str:
+    return "/".join(scope_path(op_name)[-4:])
+
+
+def origin_of(buffer: LiveBuffer) -> str:
+    if buffer.kind == "argument":
+        return printable(buffer.op_name or buffer.name, 48)
+    if buffer.source:
+        return printable(f"{''.join(scope_path(buffer.op_name)[-1:])} at {buffer.source.short}".removeprefix(" at "), 48)
+    return printable(op_path(buffer.op_name) or buffer.name, 48)
+
+
+def times_shape(count: int, shape: str) -> str:
+    shape = "tuple table" if shape.startswith("(") else shape
+    return shape if count == 1 else f"{count:,} × {shape}"
+
+
+def space_name(color: int, backend: str | None) -> str:
+    if color in (5, 6) and backend != "tpu" or color == 5:
+        return "host memory"
+    named = {("tpu", 1): "VMEM", ("gpu", 1): "collective memory", ("gpu", 2): "separate temp space"}
+    return named.get((backend or "", color), f"memory space {color}")
+
+
+def _times(allocated_bytes: int, eager_bytes: int) -> str:
+    return f"{allocated_bytes / eager_bytes:,.1f} times" if eager_bytes else "more than"
