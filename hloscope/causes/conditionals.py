@@ -17,7 +17,7 @@ from hloscope.model.units import counted, format_bytes
 def cond_residuals(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
     available = set(free)
     units: dict[str, list[Buffer]] = {}
-    conditionals = []
+    conditionals: list[Instruction] = []
     for conditional in reversed(_conditionals(evidence)):  # an outer conditional comes after those inside it
         if is_backward(conditional.op_name):
             continue
@@ -47,7 +47,9 @@ def cond_residuals(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
 
     has_random = any(_draws_random_numbers(evidence, conditional) for conditional in conditionals)
     lead = _by_size(evidence, conditionals, units)
-    yield Suspect("cond_residuals", buffers, lead, describe, edit, [evidence.source_of(c) for c in lead], "random" * has_random)
+    yield Suspect(
+        "cond_residuals", buffers, lead, describe, edit, [evidence.source_of(c) for c in lead], "random" * has_random
+    )
 
 
 def cond_reserved_branch(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:

@@ -64,7 +64,9 @@ def diagnose(evidence: Evidence, join: Join | None, framework: str | None) -> Di
     return Diagnosis(tuple(reported[at][0] for at in ranked), tuple(reported[at][1] for at in ranked), owners)
 
 
-def _finding(evidence: Evidence, suspect: Suspect, held: dict[Buffer, int], join: Join | None, framework: str | None) -> Finding:
+def _finding(
+    evidence: Evidence, suspect: Suspect, held: dict[Buffer, int], join: Join | None, framework: str | None
+) -> Finding:
     lines: Counter[Source | None] = Counter()
     names: Counter[str] = Counter()
     for buffer, size_bytes in held.items():

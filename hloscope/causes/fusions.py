@@ -9,7 +9,7 @@ from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import release
 from hloscope.memory.timeline import Span
 from hloscope.model.hlo import Instruction, Source
-from hloscope.model.names import plain_op_name
+from hloscope.model.names import plain_op_name, primitive
 
 # Op by op, a running result needs three values at a time: the old one, the term and the new one.
 _MANY_OPERANDS = 4
@@ -24,11 +24,13 @@ def fusion_fan_in(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
     groups: dict[Source | None, Group] = {}
     for step, read in timeline.flow.inputs.items():
         fusion = timeline.schedule.steps[step]
-        if len(read) < _MANY_OPERANDS or fusion is None or fusion.opcode != "fusion":
+        if len(read) < _MANY_OPERANDS or fusion is None or fusion.opcode not in ("fusion", "custom-call"):
             continue
         # Operands that the fusion is the last to read. One may lie in the buffer of a later output.
         dying = [b for b in read if b.uses[-1] == step and b.end <= step + 1 and (b in available or not b.is_temporary)]
-        terms = _comparable([b for b in dying if b.instruction and b.instruction.opcode not in ("parameter", "constant")])
+        terms = _comparable(
+            [b for b in dying if b.instruction and b.instruction.opcode not in ("parameter", "constant")]
+        )
         own = [buffer for buffer in terms if buffer in available]
         if len(terms) < _MANY_OPERANDS or not own or len({buffer.start for buffer in terms}) == 1:
             continue
@@ -61,11 +63,18 @@ def _comparable(buffers: list[Buffer]) -> list[Buffer]:
 
 def _combining_ops(evidence: Evidence, fusion: Instruction, terms: int) -> list[Instruction]:
     """The two-operand ops that fold the terms together. Eager code needs them all at once too if it stacks them."""
+    if fusion.opcode == "custom-call":
+        # oneDNN folds elementwise ops into a matmul, and the call takes the name of the last of them.
+        return [fusion] if primitive(fusion.op_name).lower().startswith(("add", "sub", "mul", "max", "min")) else []
     ops = evidence.timeline.schedule.fused(fusion)
     if any(op.opcode == "concatenate" and 2 * len(op.operands) > terms for op in ops):
         return []
     combining = [op for op in ops if op.opcode in _COMBINING]
-    if len(combining) > 1 and len({plain_op_name(op.op_name) for op in combining}) == 1 and "AddN" in combining[0].op_name:
+    if (
+        len(combining) > 1
+        and len({plain_op_name(op.op_name) for op in combining}) == 1
+        and "AddN" in combining[0].op_name
+    ):
         return []  # one TensorFlow op, which takes all its terms together
     folding = [op for op in combining if op.opcode == combining[-1].opcode] if combining else []
     return folding if len(folding) >= terms - 1 else combining

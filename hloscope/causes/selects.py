@@ -37,7 +37,9 @@ def cond_as_select(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
             yield _suspect(evidence, source, owners, buffers, max(batch for _, _, batch in selects))
 
 
-def _suspect(evidence: Evidence, source: Source | None, owners: list[Instruction], buffers: list[Buffer], batch: int) -> Suspect:
+def _suspect(
+    evidence: Evidence, source: Source | None, owners: list[Instruction], buffers: list[Buffer], batch: int
+) -> Suspect:
     return Suspect(
         "cond_as_select",
         buffers,
@@ -83,7 +85,7 @@ def _computed_only_for(evidence: Evidence, owners: list[Instruction]) -> set[Buf
     """Batched values whose every use leads into the selects."""
     timeline = evidence.timeline
     steps = {evidence.step_of(owner) for owner in owners}
-    found = set()
+    found: set[Buffer] = set()
     for step in range(max(steps), -1, -1):
         instruction = timeline.schedule.steps[step]
         if instruction is None or step in steps or (instruction.op_name and "vmap(" not in instruction.op_name):

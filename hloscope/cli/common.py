@@ -25,7 +25,9 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
 
 
 def add_source_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--source-dir", metavar="DIR", help="where the source files are, if the dump was made elsewhere")
+    parser.add_argument(
+        "--source-dir", metavar="DIR", help="where the source files are, if the dump was made elsewhere"
+    )
 
 
 def positive(text: str) -> int:

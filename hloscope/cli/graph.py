@@ -23,7 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     is_graphml = output_format(arguments.output, (*IMAGE_FORMATS, "graphml")) == "graphml"
     if is_graphml and arguments.around:
-        raise HloscopeError("GraphML holds the whole graph, so --around does not apply. Leave it out, or write a picture.")
+        raise HloscopeError(
+            "GraphML holds the whole graph, so --around does not apply. Leave it out, or write a picture."
+        )
     analysis = common.load_from(arguments)
     if is_graphml:
         write_atomically(arguments.output, graphml_bytes(analysis.graph))

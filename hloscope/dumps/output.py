@@ -30,7 +30,9 @@ def write_atomically(path: str | os.PathLike[str], content: bytes | str) -> None
             stream.write(content.encode(errors="replace") if isinstance(content, str) else content)
         os.replace(staging, path)
     except OSError as error:
-        raise HloscopeError(f"{path}: cannot be written ({error.strerror}). Choose another place, or make room.") from None
+        raise HloscopeError(
+            f"{path}: cannot be written ({error.strerror}). Choose another place, or make room."
+        ) from None
     finally:
         with contextlib.suppress(OSError):
             os.unlink(staging)

@@ -12,6 +12,7 @@ from hloscope.model.names import framework_of
 from hloscope.parse.assignment import parse_assignment, parse_live_ranges, parse_total
 from hloscope.parse.hlo import parse_module
 
+_ALWAYS_DEFINE = frozenset({"fusion", "dot", "convolution", "copy", "custom-call", "tuple", "constant"})
 _NEXT_STEP = "Copy the dump again, or make a new one in an empty directory and let the program finish compiling."
 
 
@@ -42,7 +43,9 @@ def _read(module: ModuleFiles) -> Dump:
     main = next(files[role] for role in (AFTER, ASSIGNMENT, BEFORE) if role in files)
     name = hlo.name if hlo else module.name
     framework = framework_of(hlo) if hlo else None
-    return Dump(str(main), name, module.number, module.backend, framework, before, after, assignment, ranges, tuple(notes))
+    return Dump(
+        str(main), name, module.number, module.backend, framework, before, after, assignment, ranges, tuple(notes)
+    )
 
 
 def _read_plan(module: ModuleFiles) -> tuple[Assignment, LiveRanges | None, list[str]]:
@@ -105,12 +108,14 @@ def _check_against_hlo(module: ModuleFiles, hlo: Module, assignment: Assignment,
                 shape = instruction.shape.at(value.shape_index)
                 if shape is None or shape.text != value.shape.text:
                     disagreeing.add(value.instruction)
-    for instruction in hlo.entry.instructions.values():
-        if instruction.opcode in ("parameter", "dot", "copy") and instruction.name not in defined:
+    defined |= assignment.thread_local
+    for instruction in scheduled.values():
+        is_argument = instruction.opcode == "parameter" and instruction.computation == hlo.entry_name
+        if (is_argument or instruction.opcode in _ALWAYS_DEFINE) and instruction.name not in defined:
             disagreeing.add(instruction.name)
     if disagreeing:
         raise FormatError(
-            f"{module.files[AFTER]} and its buffer assignment disagree about {min(disagreeing)}, "
+            f"{module.files[ASSIGNMENT]} and the HLO beside it disagree about {min(disagreeing)}, "
             "so one is cut short or the folder mixes two runs"
         )
 
@@ -121,7 +126,9 @@ def _check_same_program(module: ModuleFiles, before: Module, after: Module) -> N
         return sorted((i.literal, i.shape.logical_bytes) for i in parameters)
 
     # Partitioning divides the arguments' shapes.
-    if before.name != after.name or (max(before.partitions, after.partitions) == 1 and arguments(before) != arguments(after)):
+    if before.name != after.name or (
+        max(before.partitions, after.partitions) == 1 and arguments(before) != arguments(after)
+    ):
         raise FormatError(
             f"{module.files[BEFORE]} and the optimised HLO beside it differ in name or arguments, "
             "so the folder mixes two runs"

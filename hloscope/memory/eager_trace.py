@@ -141,7 +141,13 @@ class Trace:
         return opcode in _VIEWS
 
     def _dispatch(
-        self, instruction: Instruction, site: Instruction, name: str, phase: int, operands: list[Held], groups: dict[str, Op]
+        self,
+        instruction: Instruction,
+        site: Instruction,
+        name: str,
+        phase: int,
+        operands: list[Held],
+        groups: dict[str, Op],
     ) -> Held:
         inputs = arrays(operands)
         op = groups.get(name) if self._is_tf else self._same_primitive(instruction, name, inputs)
@@ -214,7 +220,14 @@ class Trace:
                 if instruction.opcode in ("call", "conditional", "while"):
                     callees = instruction.callees() if depth < MAX_NESTING else []
                     self._work[name] += max((self._work_of(callee, depth + 1) for callee in callees), default=0)
-                elif instruction.opcode not in ("parameter", "tuple", "get-tuple-element", "broadcast", "reshape", "copy"):
+                elif instruction.opcode not in (
+                    "parameter",
+                    "tuple",
+                    "get-tuple-element",
+                    "broadcast",
+                    "reshape",
+                    "copy",
+                ):
                     self._work[name] += instruction.shape.logical_bytes
         return self._work[name]
 

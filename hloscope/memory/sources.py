@@ -25,6 +25,11 @@ def is_library(file: str) -> bool:
     return not file or bool(_LIBRARY.search(file))
 
 
+def _is_generated(op_name: str) -> bool:
+    """Whether TensorFlow added the op, for a gradient or a call."""
+    return is_backward(op_name) or op_name.startswith("XLA_") or "/FakeParam" in op_name or "/TensorListPush" in op_name
+
+
 class Locator:
     """Source lines of one module's instructions."""
 
@@ -62,7 +67,7 @@ class Locator:
         """TensorFlow gives gradient ops and zero fills the line of `tape.gradient`. Their names tell more."""
         if not self._by_name:
             return None
-        if not is_backward(op_name) and "/FakeParam" not in op_name and "/TensorListPushBack" not in op_name:
+        if not _is_generated(op_name):
             return self._by_name.get(op_name)
         gradient = _GRADIENT_OF.match(op_name)
         name = gradient[1] if gradient else op_name.rpartition("gradient_tape/")[2].rpartition("/")[0]
@@ -78,10 +83,9 @@ class Locator:
         for computation, _ in self._named_in.walk() if self._named_in else ():
             for instruction in computation.instructions.values():
                 location, name = instruction.location, instruction.op_name
-                if isinstance(location, Source) and not is_library(location.file) and not is_backward(name):
-                    if "/FakeParam" not in name and "/TensorListPushBack" not in name and not name.startswith("XLA_"):
-                        ops.setdefault(name, location)
-                        scopes[name.rpartition("/")[0]] = location
+                if isinstance(location, Source) and not is_library(location.file) and not _is_generated(name):
+                    ops.setdefault(name, location)
+                    scopes[name.rpartition("/")[0]] = location
         scopes.pop("", None)
         ops.pop("", None)
         return scopes | ops

@@ -56,7 +56,9 @@ class Timeline:
         covered: dict[int, Coverage] = {}
         for buffer in self.temporaries:
             if buffer.start <= step <= buffer.end:
-                coverage = covered.get(buffer.allocation.number) or covered.setdefault(buffer.allocation.number, Coverage())
+                coverage = covered.get(buffer.allocation.number) or covered.setdefault(
+                    buffer.allocation.number, Coverage()
+                )
                 if size_bytes := coverage.add(*_extent(buffer)):
                     live[buffer] = size_bytes
         return live
@@ -112,7 +114,9 @@ def build_timeline(assignment: Assignment, live_ranges: LiveRanges, module: Modu
             changes[0] += allocation.size_bytes
     temporaries.sort(key=lambda buffer: (buffer.start, -buffer.size_bytes))
     live_bytes = list(accumulate(changes[:length]))
-    return Timeline(schedule, Flow(schedule, buffers), buffers, residents, temporaries, live_bytes, assignment.allocated_bytes)
+    return Timeline(
+        schedule, Flow(schedule, buffers), buffers, residents, temporaries, live_bytes, assignment.allocated_bytes
+    )
 
 
 def series(spans: Iterable[Span], length: int) -> list[int]:

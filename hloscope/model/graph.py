@@ -43,6 +43,8 @@ def build_graph(module: Module, annotate: Callable[[Instruction], Attributes]) -
                 for parameter in callee.instructions.values():
                     if parameter.opcode == "parameter" and parameter.literal.isdecimal():
                         at = position + 1 if kind == "branch" else int(parameter.literal)
-                        graph.add_edges_from(((operand, parameter.name) for operand in operands[at : at + 1]), kind=kind)
+                        graph.add_edges_from(
+                            ((operand, parameter.name) for operand in operands[at : at + 1]), kind=kind
+                        )
                 graph.add_edge(callee.root.name, instruction.name, kind="result")
     return graph

@@ -13,7 +13,9 @@ _TF_MODULE = re.compile(r"a_inference_(.+?)_\d+__(?:XlaMustCompile.*|\.\d+)?$")
 # dot_general[dimension_numbers=(((1,), (0,)), ((), ())) precision=None]
 _PARAMETERS = re.compile(r"\[\w+=.*")
 _WRAPPER = re.compile(r"\b(?:transpose|jvp|vmap|p?jit|pmap)\(|\)")
-_PLUMBING = frozenset({"", "main", "gradient_tape", "gradients", "eval_jaxpr", "closed_call", "XLA_Args", "XLA_Retvals"})
+_PLUMBING = frozenset(
+    {"", "main", "gradient_tape", "gradients", "eval_jaxpr", "closed_call", "XLA_Args", "XLA_Retvals"}
+)
 
 
 def short_module_name(name: str) -> str:

@@ -20,7 +20,8 @@ _COLOR = re.compile(r", color (\d{1,10})", re.ASCII)
 _PARAMETER = re.compile(r", parameter (\d{1,10})", re.ASCII)
 #  value: <36 cond.1{0} (phi) @0> (size=67108864,offset=0): f32[16384,1024]{1,0}
 _VALUE = re.compile(
-    r" value: <\d+ ([^\s{]+)(?:\{([\d,]*)\})?( \(phi\))? ?(?:@\d+)?> \(size=(\d{1,19}),offset=(\d{1,19})\): (.+)", re.ASCII
+    r" value: <\d+ ([^\s{]+)(?:\{([\d,]*)\})?( \(phi\))? ?(?:@\d+)?> \(size=(\d{1,19}),offset=(\d{1,19})\): (.+)",
+    re.ASCII,
 )
 # Total bytes used: 2281702444 (2.12GiB)
 _TOTAL = re.compile(r"Total bytes used: (\d{1,19})\s", re.ASCII)

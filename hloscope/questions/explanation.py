@@ -72,7 +72,10 @@ class Explanation:
         if module is None:
             return None, "before_optimizations.txt is missing"
         if (devices := max(module.partitions, (self.dump.optimised or module).partitions)) > 1:
-            return None, f"the program is sharded over {devices} devices, and its unoptimised shapes are not one device's"
+            return (
+                None,
+                f"the program is sharded over {devices} devices, and its unoptimised shapes are not one device's",
+            )
         list(module.walk())  # a damaged file is an error, not a reason to go without
         try:
             return estimate_eager(module, self.dump.framework, self.locator(module)), ""
@@ -130,16 +133,15 @@ class Explanation:
         return tuple(sorted((self.describe(*item) for item in live), key=lambda b: (-b.bytes, b.name)))
 
     @cached_property
-    def like_buffers(self) -> list[tuple[LiveBuffer, int, int]]:
-        """The peak in groups of like buffers: one of the group, their count and their bytes. Largest first."""
+    def like_buffers(self) -> list[list[LiveBuffer]]:
+        """The peak in groups of like buffers, largest first."""
         groups: dict[object, list[LiveBuffer]] = {}
         for buffer in self.live_at_peak:
             # Without lines, TensorFlow's MatMul_1 and MatMul_2 are alike.
             op = primitive(buffer.op_name).rstrip("_0123456789")
             place = None if buffer.kind == "argument" else buffer.source or op
             groups.setdefault((buffer.shape, buffer.kind, buffer.cause, place), []).append(buffer)
-        rows = [(group[0], len(group), sum(b.bytes for b in group)) for group in groups.values()]
-        return sorted(rows, key=lambda row: -row[2])
+        return sorted(groups.values(), key=lambda group: -sum(buffer.bytes for buffer in group))
 
     @property
     def remainder_bytes(self) -> int | None:
@@ -186,7 +188,9 @@ class Explanation:
         spans: dict[str, list[tuple[int, int, int]]] = {k: [] for k in ("argument", "constant", "output", "temporary")}
         spans |= {finding.cause: [] for finding in reversed(self.findings)}
         for buffer in timeline.residents:
-            spans[self.diagnosis.cause_of(buffer) or buffer.allocation.kind].append((0, length, buffer.allocation.size_bytes))
+            spans[self.diagnosis.cause_of(buffer) or buffer.allocation.kind].append(
+                (0, length, buffer.allocation.size_bytes)
+            )
         for buffer, charged in timeline.charges.items():
             spans[self.diagnosis.cause_of(buffer) or "temporary"] += charged
         return {name: series(found, length) for name, found in spans.items() if found}
@@ -211,6 +215,18 @@ class Explanation:
     def largest_results(self) -> list[Instruction]:
         """What the HLO alone tells: the ops with the largest results. XLA may never store them."""
         module = self.dump.optimised or self.dump.unoptimised
-        passing = ("parameter", "tuple", "get-tuple-element", "bitcast", "reshape", "broadcast", "call", "while", "conditional")
-        found = [i for c, _ in (module.walk() if module else ()) for i in c.instructions.values() if i.opcode not in passing]
+        passing = (
+            "parameter",
+            "tuple",
+            "get-tuple-element",
+            "bitcast",
+            "reshape",
+            "broadcast",
+            "call",
+            "while",
+            "conditional",
+        )
+        found = [
+            i for c, _ in (module.walk() if module else ()) for i in c.instructions.values() if i.opcode not in passing
+        ]
         return sorted(found, key=lambda instruction: -instruction.shape.logical_bytes)

@@ -132,14 +132,17 @@ class _Builder:
             self._connect(box)
 
     def _add_conditionals(self) -> None:
-        owners = [region.owner for region in self._schedule.enclosing(self._focus)] + [self._focus]
-        owners += [self._schedule.instructions.get(name) for name in self._culprits]
+        around = [region.owner for region in self._schedule.enclosing(self._focus)] + [self._focus]
+        culprits = [self._schedule.instructions.get(name) for name in self._culprits]
+        owners = culprits + around if self.picture.is_peak else around + culprits
         owners += [b.instruction for b in sorted(self._live, key=lambda b: -self._live[b])[:_BOXES]]
         chosen = {i.name: i for i in owners if i and i.opcode == "conditional" and i.name in self._schedule.regions}
         for owner in sorted(list(chosen.values())[:_CONDITIONALS], key=self._evidence.step_of):
             regions = self._schedule.regions[owner.name]
             branches = [self._branch(region) for region in regions]
-            conditional = Conditional(owner.name, self._evidence.source_of(owner), branches, self._culprits.get(owner.name))
+            conditional = Conditional(
+                owner.name, self._evidence.source_of(owner), branches, self._culprits.get(owner.name)
+            )
             if not conditional.source and owner.op_name:
                 conditional.title = "/".join(scope_path(owner.op_name)[-2:])
             self.picture.conditionals.append(conditional)
@@ -171,12 +174,16 @@ class _Builder:
             conditional = self._results.get(buffer)
             if conditional or (apart and buffer in owners and size_bytes >= floor):
                 place = conditional or buffer
-            key = (kind, buffer.value.shape.text, owners.get(buffer), place, buffer in touched and not conditional)
+            role = (
+                (buffer.start == self._step) if buffer in touched and kind == "temporary" and not conditional else None
+            )
+            key = (kind, buffer.value.shape.text, owners.get(buffer), place, role)
             box = groups.setdefault(key, Box([], 0, made_by, source, owners.get(buffer)))
             if made_by != box.made_by and not box.made_by.endswith(", ..."):
                 box.made_by += ", ..."
             box.buffers.append(buffer)
             box.size_bytes += size_bytes
+
         def weight(box: Box) -> int:
             is_touched = not self.picture.is_peak and not touched.isdisjoint(box.buffers)
             return box.size_bytes + is_touched * self.picture.live_bytes * (not box.buffers[0].value.shape.is_tuple)
@@ -197,11 +204,17 @@ class _Builder:
             self._place(box, first.instruction)
         for buffer in box.buffers:
             maker = buffer.instruction
-            if maker and not conditional and (maker is self._focus or self._is_drawn_culprit(maker)):
+            if (
+                maker
+                and not conditional
+                and buffer.is_temporary
+                and (maker is self._focus or self._is_drawn_culprit(maker))
+            ):
                 edges[self._op(maker), box, False] = None
-            if self._focus and self._step in buffer.uses:
+            if self._focus and self._step in buffer.uses and not conditional:
                 edges[box, self._op(self._focus), False] = None
-        waiting = [b for b in box.buffers if b.is_temporary and self._step not in b.uses]
+        is_bystander = box.finding is None and self._explanation.findings and self.picture.is_peak
+        waiting = [b for b in box.buffers if b.is_temporary and self._step not in b.uses and not is_bystander]
         later = [next((s for s in self._evidence.readers(b) if s > self._step), None) for b in waiting]
         for step in sorted(set(filter(None, later))):
             reader = self._schedule.steps[step]
@@ -215,7 +228,11 @@ class _Builder:
     def _reader(self, reader: Instruction, box: Box) -> Node | None:
         if self._is_drawn_culprit(reader):
             return self._op(reader)
-        if reader.computation in self._branches and box.buffers[0] not in self._results and box not in self.picture.inside:
+        if (
+            reader.computation in self._branches
+            and box.buffers[0] not in self._results
+            and box not in self.picture.inside
+        ):
             return self._branches[reader.computation]
         if self._timeline.flow.after_forward[self._evidence.step_of(reader)] and not box.buffers[0].after_forward:
             if "backward" not in self._ops:

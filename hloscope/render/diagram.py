@@ -53,14 +53,18 @@ class _Drawing:
         self.names: dict[Node, str] = {}
         self._clusters = 0
         self.dot = dot = graphviz.Digraph("peak")
-        dot.attr(rankdir="LR", fontname=_FONT, nodesep="0.14", ranksep="0.55", pad="0.25", compound="true", bgcolor="white")
-        dot.attr(label=self._title(), labelloc="t", newrank="true")
+        dot.attr(
+            rankdir="LR", fontname=_FONT, nodesep="0.14", ranksep="0.55", pad="0.25", compound="true", bgcolor="white"
+        )
+        dot.attr(label=self._title(), labelloc="t")
         dot.attr("node", fontname=_FONT, shape="box", margin="0.1,0.04", color=_MUTED)
         dot.attr("edge", color="#7b8794", arrowsize="0.7")
         with self._cluster(dot, "", color="transparent", margin="0") as outer:
-            self._contents(outer, None)
-            for position in reversed(range(len(explanation.findings))):
+            for position in range(len(explanation.findings)):
                 self._finding(outer, position)
+            rest = _label(_text("Everything else", 12, _MUTED)) if explanation.findings else ""
+            with self._cluster(outer, rest, color="#cbd2d9") as others:
+                self._contents(others, None)
         for tail, head, waits in picture.edges:
             dot.edge(self._name(tail), self._name(head), style="dashed" if waits else "solid")
 
@@ -91,7 +95,9 @@ class _Drawing:
     def _finding(self, parent: Any, position: int) -> None:
         picture, finding = self._picture, self._explanation.findings[position]
         members = [*picture.boxes, *picture.ops, *picture.conditionals]
-        if position not in picture.folded and not any(getattr(member, "finding", None) == position for member in members):
+        if position not in picture.folded and not any(
+            getattr(member, "finding", None) == position for member in members
+        ):
             return
         color = finding_color(position)
         figures = ", ".join(filter(None, [words.excess(finding), f"holds {format_bytes(finding.bytes)} at the peak"]))
@@ -121,7 +127,9 @@ class _Drawing:
     def _conditional(self, graph: Any, conditional: Conditional) -> None:
         where = f"at {_at(conditional.source)}" if conditional.source else words.printable(conditional.title, 44)
         label = _label(_text(f"conditional {where}", 11, bold=True))
-        with self._cluster(graph, label, color=_MUTED, style="rounded,filled", fillcolor="white", margin="5") as cluster:
+        with self._cluster(
+            graph, label, color=_MUTED, style="rounded,filled", fillcolor="white", margin="5"
+        ) as cluster:
             for branch in reversed(conditional.branches):
                 self._branch(cluster, branch)
 
@@ -163,6 +171,6 @@ class _Drawing:
             style="filled",
             fillcolor=next(fill for bound, fill in _FILLS if share < bound),
             width=f"{2.2 + 1.6 * math.sqrt(share):.2f}",
-            height=f"{0.15 + 1.5 * share ** 0.7:.2f}",
+            height=f"{0.15 + 1.5 * share**0.7:.2f}",
             **frame,
         )

@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import subprocess
 import warnings
+from collections.abc import Iterator
 
 from hloscope.model.errors import HloscopeError
 
 
 class NoLayoutError(HloscopeError):
     """Neither Graphviz works on this machine."""
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The wheel's own fontconfig complains on standard error about the system's newer settings."""
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
 
 
 def lay_out(source: str, image_format: str) -> bytes:
@@ -22,7 +38,7 @@ def lay_out(source: str, image_format: str) -> bytes:
     try:
         import pygraphviz
 
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _quiet():
             warnings.simplefilter("ignore", RuntimeWarning)  # about fonts that it had to substitute
             return bytes(pygraphviz.AGraph(string=source).draw(format=image_format, prog="dot"))
     except (ImportError, OSError, ValueError) as error:

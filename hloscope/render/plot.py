@@ -65,13 +65,26 @@ def plot_timeline(explanation: Explanation) -> Plot:
     if eager:
         handles += _eager(beside, eager, unit)
     else:
-        beside.text(0.5, 0.5, textwrap.fill(literal(f"No eager side: {explanation.why_no_eager}."), 45), ha="center", transform=beside.transAxes)
+        beside.text(
+            0.5,
+            0.5,
+            textwrap.fill(literal(f"No eager side: {explanation.why_no_eager}."), 45),
+            ha="center",
+            transform=beside.transAxes,
+        )
         beside.set_xticks([])
     for axes in (compiled, beside):
         axes.axhline(timeline.allocated_bytes / unit, color=INK, linestyle="--", linewidth=1)
         axes.spines[["top", "right"]].set_visible(False)
     allocated = f"allocated when compiled: {format_bytes(timeline.allocated_bytes)}"
-    beside.annotate(allocated, (0.01, timeline.allocated_bytes / unit), (0, 3), ("axes fraction", "data"), "offset points", fontsize=9)
+    beside.annotate(
+        allocated,
+        (0.01, timeline.allocated_bytes / unit),
+        (0, 3),
+        ("axes fraction", "data"),
+        "offset points",
+        fontsize=9,
+    )
     figure.legend(handles=handles, loc="outside lower center", ncols=2, frameon=False, fontsize=9)
     return figure
 
@@ -81,7 +94,8 @@ def _compiled(axes: Any, explanation: Explanation, unit: int) -> list[Any]:
     steps, length = thinned(timeline.live_bytes), len(timeline.live_bytes)
     edges = [0, *steps[1:], length]
     causes = [finding.cause for finding in explanation.findings]
-    floor, handles = [0.0] * len(steps), []
+    floor = [0.0] * len(steps)
+    handles: list[Any] = []
     for name, layer in explanation.layers.items():
         if name in causes:
             position = causes.index(name)
@@ -93,7 +107,9 @@ def _compiled(axes: Any, explanation: Explanation, unit: int) -> list[Any]:
             style = {"facecolor": KIND_COLORS[name]}
             label = ("other " if causes and name == "temporary" else "") + words.KIND_TITLES[name]
         ceiling = [below + layer[step] / unit for below, step in zip(floor, steps, strict=True)]
-        area = axes.stairs(ceiling, edges, baseline=floor, fill=True, edgecolor="#ffffff70", linewidth=0, zorder=2, **style)
+        area = axes.stairs(
+            ceiling, edges, baseline=floor, fill=True, edgecolor="#ffffff70", linewidth=0, zorder=2, **style
+        )
         area.set_label(literal(label))
         floor = ceiling
         if max(layer) * 200 > timeline.peak_bytes:
@@ -105,7 +121,9 @@ def _compiled(axes: Any, explanation: Explanation, unit: int) -> list[Any]:
     label = f"peak: {format_bytes(timeline.peak_bytes)} live"
     axes.annotate(label, peak, (0, 8), textcoords="offset points", ha=align, fontweight="bold", fontsize=10)
     axes.set(xlim=(0, length), xlabel="step of the compiled schedule (not time)")
-    axes.set_title(literal(f"Compiled: {words.printable(explanation.title, 50)} (read from the dump)"), fontsize=10, loc="left")
+    axes.set_title(
+        literal(f"Compiled: {words.printable(explanation.title, 50)} (read from the dump)"), fontsize=10, loc="left"
+    )
     return handles
 
 
@@ -135,7 +153,9 @@ def _eager(axes: Any, eager: EagerSide, unit: int) -> list[Any]:
         edges = [100 * step / len(run.live_bytes) for step in (0, *steps[1:], len(run.live_bytes))]
         label = f"eager, {name}: {format_bytes(run.peak_bytes)} ({eager.kind})"
         style = {"fill": True, "alpha": 0.8} if run is eager.cheapest else {"linestyle": ":", "linewidth": 1.3}
-        handles.append(axes.stairs([run.live_bytes[s] / unit for s in steps], edges, color=EAGER_COLOR, label=label, **style))
+        handles.append(
+            axes.stairs([run.live_bytes[s] / unit for s in steps], edges, color=EAGER_COLOR, label=label, **style)
+        )
     axes.set(xlim=(0, 100), xlabel="ops in program order (% of the run)")
     axes.set_title(f"Eager mode ({eager.kind})", fontsize=10, loc="left")
     return handles

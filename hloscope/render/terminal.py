@@ -32,7 +32,9 @@ def show(parts: Iterable[RenderableType], *, stderr: bool = False) -> None:
 
 def as_text(parts: Iterable[RenderableType]) -> str:
     text = io.StringIO()
-    Console(file=text, width=110, color_system=None, markup=False, emoji=False, force_jupyter=False).print(Group(*parts))
+    Console(file=text, width=110, color_system=None, markup=False, emoji=False, force_jupyter=False).print(
+        Group(*parts)
+    )
     return _trimmed(text.getvalue()).rstrip("\n")
 
 
@@ -85,7 +87,9 @@ def explanation_parts(
         yield line(f"Note: {note}", "yellow")
 
 
-def finding_parts(finding: Finding, source_text: SourceText | None, number: int | None = None) -> Iterator[RenderableType]:
+def finding_parts(
+    finding: Finding, source_text: SourceText | None, number: int | None = None
+) -> Iterator[RenderableType]:
     yield Text.assemble(
         (f"{number}. " * bool(number) + words.CAUSE_TITLES[finding.cause], "bold red"), (f"  [{finding.cause}]", "dim")
     )
@@ -97,7 +101,9 @@ def finding_parts(finding: Finding, source_text: SourceText | None, number: int 
         yield line(", ".join(filter(None, figures)), "bold", indent=3)
     for source in finding.sources[:2]:
         quoted = source_text.quote(source) if source_text else None
-        text = Text.assemble((printable(source.short if quoted else str(source)), "cyan"), "  ", printable(quoted or "")[:160])
+        text = Text.assemble(
+            (printable(source.short if quoted else str(source)), "cyan"), "  ", printable(quoted or "")[:160]
+        )
         yield Padding(text, (0, 0, 0, 3), expand=False)
     if not finding.sources and (place := words.place_of(finding)):
         yield line(f"at {place}", "cyan", indent=3)
@@ -119,7 +125,9 @@ def _figures(explanation: Explanation) -> Iterator[RenderableType]:
         row(grid, "eager", format_bytes(low), bar, eager.kind + upper)
     yield grid
     if assignment:
-        kinds = [f"{words.KIND_TITLES[k]} {format_bytes(size)}" for k, size in assignment.bytes_by_kind().items() if size]
+        kinds = [
+            f"{words.KIND_TITLES[k]} {format_bytes(size)}" for k, size in assignment.bytes_by_kind().items() if size
+        ]
         live = f"; live at the peak {format_bytes(timeline.peak_bytes)}" if timeline else ""
         yield line("compiled = " + " + ".join(kinds) + live, "dim", indent=2)
         if spaces := assignment.other_spaces():
@@ -143,12 +151,12 @@ def _largest(explanation: Explanation, top: int) -> Iterator[RenderableType]:
     yield line(f"Largest buffers at the peak ({explanation.peak_instruction})", "bold")
     grid = table(">", "", "", "", header=False)
     groups = explanation.like_buffers
-    for buffer, count, size_bytes in groups[:top]:
-        origin = words.origin_of(buffer) + (", ..." if count > 1 and not (buffer.source and buffer.kind != "argument") else "")
-        row(grid, format_bytes(size_bytes), words.times_shape(count, buffer.shape), buffer.cause or buffer.kind, origin)
-    if rest := groups[top:]:
-        hidden = counted(sum(count for _, count, _ in rest), "other buffer")
-        row(grid, format_bytes(sum(size for _, _, size in rest)), hidden, "", "--top N shows more", style="dim")
+    for group in groups[:top]:
+        first, shape = group[0], words.times_shape(len(group), group[0].shape)
+        row(grid, format_bytes(sum(b.bytes for b in group)), shape, first.cause or first.kind, words.origin_of(group))
+    if rest := [buffer for group in groups[top:] for buffer in group]:
+        hidden = counted(len(rest), "other buffer")
+        row(grid, format_bytes(sum(b.bytes for b in rest)), hidden, "", "--top N shows more", style="dim")
     yield grid
 
 

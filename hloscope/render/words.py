@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from hloscope.model.findings import Finding, LiveBuffer
 from hloscope.model.names import scope_path
@@ -72,12 +73,16 @@ def op_path(op_name: str) -> str:
     return "/".join(scope_path(op_name)[-4:])
 
 
-def origin_of(buffer: LiveBuffer) -> str:
-    if buffer.kind == "argument":
-        return printable(buffer.op_name or buffer.name, 48)
-    if buffer.source:
-        return printable(f"{''.join(scope_path(buffer.op_name)[-1:])} at {buffer.source.short}".removeprefix(" at "), 48)
-    return printable(op_path(buffer.op_name) or buffer.name, 48)
+def origin_of(like: Sequence[LiveBuffer]) -> str:
+    """What made a group of like buffers, such as "cos, sin at model.py:23"."""
+    source = like[0].source
+    if like[0].kind == "argument":
+        names, source = [buffer.op_name or buffer.name for buffer in like], None
+    else:
+        names = ["".join(scope_path(b.op_name)[-1:]) if source else op_path(b.op_name) or b.name for b in like]
+    distinct, shown = list(dict.fromkeys(filter(None, names))), 3 if source else 1
+    listed = printable(", ".join(distinct[:shown]), 48) + (", ..." if distinct[shown:] else "")
+    return f"{listed} at {printable(source.short, 40)}".removeprefix(" at ") if source else listed
 
 
 def times_shape(count: int, shape: str) -> str:
@@ -86,7 +91,7 @@ def times_shape(count: int, shape: str) -> str:
 
 
 def space_name(color: int, backend: str | None) -> str:
-    if color in (5, 6) and backend != "tpu" or color == 5:
+    if color == 5 or (color == 6 and backend != "tpu"):
         return "host memory"
     named = {("tpu", 1): "VMEM", ("gpu", 1): "collective memory", ("gpu", 2): "separate temp space"}
     return named.get((backend or "", color), f"memory space {color}")

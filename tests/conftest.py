@@ -1,0 +1,29 @@
+import os
+import shutil
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+from samples import SAMPLES
+
+from hloscope.cli.main import main
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def cli(capfd):
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        out, err = capfd.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err, flat=" ".join(out.split()))
+
+    return run
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    return lambda name: shutil.copytree(SAMPLES / name, tmp_path / name)

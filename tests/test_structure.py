@@ -1,0 +1,43 @@
+import ast
+import itertools
+
+from samples import ROOT
+
+import hloscope
+
+LAYERS = ["model", "parse", "dumps", "capture", "memory", "causes", "questions", "render", "api", "cli"]
+
+
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module or ""
+
+
+def test_imports_go_one_way_and_only_capture_imports_frameworks():
+    for rank, layer in enumerate(LAYERS):
+        banned = [f"hloscope.{later}" for later in LAYERS[rank + 1 :]]
+        banned += [] if layer == "capture" else ["jax", "jaxlib", "tensorflow", "keras"]
+        for file in (ROOT / "hloscope" / layer).rglob("*.py"):
+            for name, prefix in itertools.product(imports(file), banned):
+                assert not f"{name}.".startswith(f"{prefix}."), f"{file} imports {name}"
+
+
+def test_every_public_name_resolves_and_is_documented():
+    assert [name for name in hloscope.__all__ if not getattr(hloscope, name).__doc__] == []
+
+
+def test_long_chains_and_deep_nesting_need_no_recursion(tmp_path):
+    chain = "".join(f"  v{n + 1} = f32[256] negate(v{n})\n" for n in range(30_000))
+    file = tmp_path / "module_0000.m.before_optimizations.txt"
+    file.write_text(f"HloModule m\n\nENTRY e {{\n  v0 = f32[256] parameter(0)\n{chain}}}\n")
+    assert hloscope.load(tmp_path).eager.peak_bytes == 3 * 1024
+    calls = "".join(
+        f"\n{'ENTRY ' * (n == 2000)}c{n} {{\n  p{n} = f32[] parameter(0)\n"
+        f"  r{n} = f32[] call(p{n}), to_apply=c{n - 1}\n}}\n"
+        for n in range(1, 2001)
+    )
+    file.write_text(f"HloModule m\n\nc0 {{\n  p = f32[] parameter(0)\n}}\n{calls}")
+    assert "nest more than" in hloscope.load(tmp_path).notes[-1]
