@@ -7,18 +7,27 @@ Names are imported on first use, so that the command line starts at once.
 TYPE_CHECKING = False  # importing `typing` would double the start-up time of `hloscope --help`
 if TYPE_CHECKING:
     from hloscope.api.analysis import Analysis, load
+    from hloscope.api.functions import analyze, capture, compare
     from hloscope.model.errors import HloscopeError
     from hloscope.model.findings import Finding
 
 __version__ = "0.1.0"
-__all__ = ["Analysis", "Finding", "HloscopeError", "load"]
+__all__ = ["Analysis", "Finding", "HloscopeError", "analyze", "capture", "compare", "load"]
 
 _HOMES = {
     "Analysis": "api.analysis",
     "Finding": "model.findings",
     "HloscopeError": "model.errors",
+    "analyze": "api.functions",
+    "capture": "api.functions",
+    "compare": "api.functions",
     "load": "api.analysis",
 }
+
+
+# `capture` names both a layer and a function. Python binds a subpackage only at its first import, so do that now.
+__import__("hloscope.capture")
+del globals()["capture"]
 
 
 def __getattr__(name: str) -> object:

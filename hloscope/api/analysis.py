@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from hloscope.dumps.files import ModuleFiles
 from hloscope.dumps.find import find_modules, largest, matching
 from hloscope.dumps.read import read_dump
+from hloscope.dumps.record import read_record, save_module
 from hloscope.dumps.source_text import SourceText
+from hloscope.model.dump import Dump
 from hloscope.model.eager import Eager
 from hloscope.model.findings import Finding, LiveBuffer
 from hloscope.questions.explanation import Explanation
+from hloscope.questions.footprint import Footprint
 from hloscope.render.json import SCHEMA, explanation_json, other_spaces_json
 
 if TYPE_CHECKING:
@@ -33,10 +37,13 @@ class Analysis:
 
     schema = SCHEMA
 
-    def __init__(self, explanation: Explanation, source_text: SourceText) -> None:
-        self._explanation, self._source_text = explanation, source_text
-        dump, timeline = explanation.dump, explanation.timeline
-        assignment = dump.assignment
+    def __init__(
+        self, files: ModuleFiles, dump: Dump, *, source_dir: str | None = None, notes: Sequence[str] = ()
+    ) -> None:
+        self._files, self._source_dir, self._own_notes = files, source_dir, notes
+        self._explanation = explanation = Explanation(dump, read_record(files.directory), notes=notes)
+        self._source_text = SourceText(files.directory, source_dir, explanation.record.quotes)
+        timeline, assignment = explanation.timeline, dump.assignment
         self.module: str = dump.name
         self.path: str = dump.path
         self.backend: str | None = dump.backend
@@ -50,6 +57,9 @@ class Analysis:
         self.verdict: str | None = explanation.verdict
         self.findings: list[Finding] = list(explanation.findings)
         self.remainder_bytes: int | None = explanation.remainder_bytes
+        self.graph_mode_bytes: int | None = explanation.graph_mode_bytes
+        self.footprint: Footprint | None = explanation.footprint
+        self.versions: dict[str, str] = dict(explanation.record.versions)
         self.notes: list[str] = explanation.notes
 
     @cached_property
@@ -105,6 +115,14 @@ class Analysis:
 
         return plot_timeline(self._explanation)
 
+    def save(self, directory: Path) -> None:
+        """Copy the module's files and measurements into a new or empty directory, for `load` and the commands."""
+        save_module(self._files, os.fspath(directory))
+
+    def _with_record(self) -> Analysis:
+        """The same module, with what hloscope.json holds now."""
+        return Analysis(self._files, self._explanation.dump, source_dir=self._source_dir, notes=self._own_notes)
+
     def to_dict(self) -> dict[str, Any]:
         """What `hloscope explain --json` prints."""
         return explanation_json(self._explanation)
@@ -128,10 +146,9 @@ def load(path: Path, module: str | int | None = None, *, source_dir: Path | None
     if module is not None:
         modules = matching(modules, module)
     chosen = largest(modules)
-    notes = [f"{chosen.label} is the largest of {len(modules):,} modules; --module picks another."] * (len(modules) > 1)
-    return analyse_files(chosen, source_dir=source_dir, notes=notes)
-
-
-def analyse_files(files: ModuleFiles, *, source_dir: Path | None = None, notes: list[str] | None = None) -> Analysis:
-    source_text = SourceText(files.directory, os.fspath(source_dir) if source_dir else None)
-    return Analysis(Explanation(read_dump(files), notes=notes or ()), source_text)
+    notes = []
+    if len(modules) > 1:
+        apart = len({m.directory for m in modules}) > 1
+        where = f" in {os.path.relpath(chosen.directory, path)}" * apart
+        notes.append(f"{chosen.label}{where} is the largest of {len(modules):,} modules; --module picks another.")
+    return Analysis(chosen, read_dump(chosen), source_dir=os.fspath(source_dir) if source_dir else None, notes=notes)

@@ -8,6 +8,8 @@ import sys
 from typing import Any
 
 from hloscope.api.analysis import Analysis, load
+from hloscope.model.errors import HloscopeError
+from hloscope.model.units import parse_size
 from hloscope.render.words import printable
 
 
@@ -34,6 +36,13 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number above 0, found {text!r}")
     return int(text)
+
+
+def size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except HloscopeError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def load_from(arguments: argparse.Namespace) -> Analysis:

@@ -15,6 +15,7 @@ COMMANDS = {
     "explain": "say why a dumped program needs its memory, and what to change",
     "graph": "draw the peak as a Graphviz diagram",
     "timeline": "plot or export live bytes step by step",
+    "run": "run a command with dumping on, and explain what it compiled",
 }
 BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
 

@@ -28,7 +28,9 @@ def _read(module: ModuleFiles) -> Dump:
     before, after = (
         parse_module(read_text(files[role]), str(files[role])) if role in files else None for role in (BEFORE, AFTER)
     )
-    assignment, ranges, notes = _read_plan(module) if ASSIGNMENT in files else (None, None, [])
+    assignment, ranges, notes = (
+        _read_plan(module, bool(after and after.is_scheduled)) if ASSIGNMENT in files else (None, None, [])
+    )
     hlo = after or before
     if hlo is None and assignment is None:
         raise FormatError(f"{next(iter(files.values()))}: neither the module's HLO nor its allocations lie beside it")
@@ -48,7 +50,7 @@ def _read(module: ModuleFiles) -> Dump:
     )
 
 
-def _read_plan(module: ModuleFiles) -> tuple[Assignment, LiveRanges | None, list[str]]:
+def _read_plan(module: ModuleFiles, is_scheduled: bool) -> tuple[Assignment, LiveRanges | None, list[str]]:
     files, notes = module.files, []
     origin = str(files[ASSIGNMENT])
     text = read_text(files[ASSIGNMENT])
@@ -69,9 +71,12 @@ def _read_plan(module: ModuleFiles) -> tuple[Assignment, LiveRanges | None, list
             "so it is cut short or the folder mixes two runs"
         )
     if ranges is None:
-        notes.append("The live ranges (-live-range.txt) are missing, so there is no peak, timeline or finding.")
+        if is_scheduled:
+            notes.append("XLA's live ranges are not in this dump, so they are computed from the schedule.")
+        else:
+            notes.append("The live ranges (-live-range.txt) are missing, so there is no peak, timeline or finding.")
         _check_last_allocation(assignment, origin)
-        if total is None:
+        if total is None and AFTER not in files:
             notes.append("No other file states the total, so a cut between two allocations would go unnoticed.")
     else:
         _check_against_ranges(assignment, ranges, origin)

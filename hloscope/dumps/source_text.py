@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import linecache
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from hloscope.model.hlo import Source
 
@@ -14,7 +14,9 @@ _MAX_SOURCE_BYTES = 8 << 20
 class SourceText:
     """A file is looked for in `source_dir`, at its recorded path, and then by name in or beside the dump."""
 
-    def __init__(self, dump_directory: str, source_dir: str | None = None) -> None:
+    def __init__(self, dump_directory: str, source_dir: str | None, stored: Mapping[str, Mapping[int, str]]) -> None:
+        """`stored` holds lines as they were at capture, which win over a file that may have been edited since."""
+        self.stored = stored
         here = os.path.abspath(dump_directory)
         self._source_dir, self._beside = source_dir, [here, os.path.dirname(here)]
         self._lines: dict[str, Sequence[str]] = {}
@@ -25,6 +27,8 @@ class SourceText:
         return self._lines[file]
 
     def quote(self, source: Source) -> str | None:
+        if stored := self.stored.get(source.file, {}).get(source.line):
+            return stored
         lines = self.lines(source.file)
         return lines[source.line - 1].strip() if 0 < source.line <= len(lines) else None
 

@@ -48,6 +48,14 @@ class Buffer:
         return bool(self.merges) and not self.value.is_phi
 
     @property
+    def is_workspace(self) -> bool:
+        """A library's scratch is the last element of its call's result, and is plain bytes."""
+        call, shape = self.instruction, self.value.shape
+        if call is None or call.opcode != "custom-call" or self.uses or len(shape.dimensions) != 1:
+            return False
+        return shape.element_type in ("s8", "u8") and self.value.shape_index == (len(call.shape.elements) - 1,)
+
+    @property
     def op_name(self) -> str:
         return self.instruction.op_name if self.instruction else ""
 

@@ -17,6 +17,12 @@ INFLATION = 1.5
 
 
 def verdict(allocated_bytes: int, eager: Eager) -> str:
+    if eager.out_of_memory:  # its true need is unknown, but it does not fit either
+        return (
+            "depends"
+            if any(not step.out_of_memory and allocated_bytes > INFLATION * step.peak_bytes for step in eager.steps)
+            else "not_inflated"
+        )
     if allocated_bytes > INFLATION * eager.worst_peak_bytes:
         return "inflated"
     return "depends" if allocated_bytes > INFLATION * eager.peak_bytes else "not_inflated"
@@ -42,6 +48,7 @@ class Join:
         matches: Iterable[int] = (
             [step for step in on_line or range(len(ops)) if ops[step].op_name in names]
             or [s for s in on_line if (ops[s].source, primitive(ops[s].op_name), is_backward(ops[s].op_name)) in places]
+            or on_line
             or range(len(ops))
         )
         return max(matches, key=self._run.live_bytes.__getitem__)

@@ -13,8 +13,10 @@ from hloscope.model.names import is_backward
 
 _LIBRARY = re.compile(
     r"[/\\](?:site|dist)-packages[/\\]|[/\\]lib[/\\]python\d[.\d]*[/\\]|^<frozen |^<embedded"
-    r"|(?:^|[/\\])(?:tensorflow[/\\]python|jax[/\\]_src|keras[/\\]src|hloscope[/\\]capture)[/\\]"
+    r"|(?:^|[/\\])(?:tensorflow[/\\]python|jax[/\\]_src|keras[/\\]src)[/\\]"
 )
+# Whatever called `analyze` made none of the ops.
+_OWN_CALL = re.compile(r"[/\\]hloscope[/\\](?:capture|api)[/\\]")
 _FILLS = frozenset({"broadcast", "constant", "parameter", "tuple", "bitcast", "copy"})
 # gradient_tape/cond/gradients/cond/matmul_grad/MatMul
 _GRADIENT_OF = re.compile(r"(?:.*/)?gradients/(.+?)_grad(?:_\d+)?/")
@@ -47,7 +49,7 @@ class Locator:
             return (Frame(source, "", 0),) if source else ()
         if location not in self._stacks:
             frames, frame = [], self._frames.get(location)
-            while frame:
+            while frame and not _OWN_CALL.search(frame.source.file):
                 if not is_library(frame.source.file):
                     frames.append(frame)
                 frame = self._frames.get(frame.parent)

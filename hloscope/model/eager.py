@@ -17,6 +17,9 @@ class Eager:
     """Either "estimated" or "measured"."""
     peak_bytes: int
     worst_peak_bytes: int
+    out_of_memory: bool = False
+    """A measured step ran out of memory, so eager mode needs more than these figures."""
+    steps: tuple[MeasuredStep, ...] = ()
 
 
 class EagerOp(NamedTuple):
@@ -46,13 +49,26 @@ class EagerRun:
 
 
 @dataclass(frozen=True)
+class MeasuredStep:
+    peak_bytes: int
+    branches: tuple[str, ...]
+    """Such as "true branch at model.py:12", in the order they ran."""
+    out_of_memory: bool
+    """If so, the peak is only how far the step got."""
+
+
+@dataclass(frozen=True)
 class EagerSide:
     kind: str
     cheapest: EagerRun
     dearest: EagerRun
     unknowns: tuple[str, ...] = ()
     """What makes it a range."""
+    steps: tuple[MeasuredStep, ...] = ()
+    method: str = ""
+    """How it was measured: from the "allocator", or by counting "live arrays"."""
 
     @property
     def summary(self) -> Eager:
-        return Eager(self.kind, self.cheapest.peak_bytes, self.dearest.peak_bytes)
+        ran_out = any(step.out_of_memory for step in self.steps)
+        return Eager(self.kind, self.cheapest.peak_bytes, self.dearest.peak_bytes, ran_out, self.steps)

@@ -21,7 +21,7 @@ class Source(NamedTuple):
 
     @property
     def short(self) -> str:
-        name = self.file.replace("\\", "/").rpartition("/")[2]
+        name = self.file.rpartition("\\" if self.file[1:3] == ":\\" else "/")[2]
         return f"{name}:{self.line}"
 
 
@@ -110,6 +110,10 @@ class Module:
     @property
     def entry(self) -> Computation:
         return self.computations[self.entry_name]
+
+    @property
+    def is_scheduled(self) -> bool:
+        return "is_scheduled=true" in self.header
 
     @property
     def partitions(self) -> int:

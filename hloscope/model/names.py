@@ -23,6 +23,11 @@ def short_module_name(name: str) -> str:
     return found[1] if found else name
 
 
+def function_name(module_name: str) -> str:
+    """The Python function that a module was compiled from."""
+    return re.sub(r"^(?:p?jit|pmap)_", "", short_module_name(module_name))
+
+
 def framework_of(module: Module) -> str | None:
     if module.name.startswith(("jit_", "pjit_", "pmap_")) or module.frames:
         return JAX

@@ -1,6 +1,16 @@
-"""Sizes and counts as people read them."""
+"""Sizes and counts as people read and type them."""
+
+import re
+
+from hloscope.model.errors import HloscopeError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+
+_SIZE = re.compile(
+    r"((?:\d{1,3}(?:,\d{3})+|\d+(?:_\d+)*)(?:\.\d*)?(?:e[+-]?\d{1,2})?|\.\d+)\s*(?:([kmgtp])(ib|i|b)?|b|bytes?)?",
+    re.I | re.A,
+)
 
 
 def format_bytes(size_bytes: float) -> str:
@@ -13,6 +23,27 @@ def format_bytes(size_bytes: float) -> str:
             digits = 1 if magnitude < 10 * unit or unit == GIB else 0
             return f"{size_bytes / unit:,.{digits}f} {name}"
     return f"{size_bytes / (GIB << 10):,.1f} TiB"
+
+
+def parse_size(size: str | float) -> int:
+    """Bytes. GiB and a bare G are binary, as XLA and nvidia-smi mean them; GB is decimal."""
+    found = _SIZE.fullmatch(str(size).strip())
+    if found is None or not 1 <= (size_bytes := _to_bytes(*found.groups())) < 1 << 70:
+        raise HloscopeError(f"{size!r} is not a size. Write it like 16GiB, '16 GB', 16g, 512MiB or 1.5e9.")
+    return round(size_bytes)
+
+
+def _to_bytes(number: str, prefix: str | None, suffix: str | None) -> float:
+    power = " kmgtp".index((prefix or " ").lower())
+    return (
+        float(number.replace(",", "").replace("_", ""))
+        * float(1000 if (suffix or "").lower() == "b" else 1024) ** power
+    )
+
+
+def read_as(size_bytes: int) -> str:
+    """Repeats how a typed size was understood."""
+    return f"{format_bytes(size_bytes)} ({size_bytes:,} bytes)"
 
 
 def format_range(low_bytes: int, high_bytes: int) -> str:

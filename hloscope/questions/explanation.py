@@ -11,6 +11,7 @@ from hloscope.causes.evidence import Evidence
 from hloscope.memory.eager import Estimate, estimate_eager
 from hloscope.memory.flow import Buffer
 from hloscope.memory.join import Join, verdict
+from hloscope.memory.live_ranges import compute_live_ranges
 from hloscope.memory.sources import Attribution, Locator
 from hloscope.memory.timeline import Timeline, build_timeline, series
 from hloscope.model.assignment import Value
@@ -19,14 +20,17 @@ from hloscope.model.eager import EagerSide
 from hloscope.model.errors import FormatError, HloscopeError
 from hloscope.model.findings import Finding, LiveBuffer
 from hloscope.model.hlo import Instruction, Module
-from hloscope.model.names import TENSORFLOW, primitive, scope_path, short_module_name
+from hloscope.model.names import TENSORFLOW, function_name, primitive, scope_path, short_module_name
+from hloscope.model.record import Record
+from hloscope.model.units import format_bytes
+from hloscope.questions.footprint import Footprint, account
 
 BREAKDOWNS = ("source", "scope", "region")
 
 
 class Explanation:
-    def __init__(self, dump: Dump, *, notes: Sequence[str] = ()) -> None:
-        self.dump = dump
+    def __init__(self, dump: Dump, record: Record, *, notes: Sequence[str] = ()) -> None:
+        self.dump, self.record = dump, record
         self._notes = list(notes)
 
     @property
@@ -40,9 +44,12 @@ class Explanation:
     @cached_property
     def timeline(self) -> Timeline | None:
         dump = self.dump
-        if dump.assignment is None or dump.live_ranges is None:
+        if dump.assignment is None:
             return None
-        return build_timeline(dump.assignment, dump.live_ranges, dump.optimised)
+        ranges = dump.live_ranges
+        if ranges is None and dump.optimised and dump.optimised.is_scheduled:
+            ranges = compute_live_ranges(dump.optimised, dump.assignment)
+        return build_timeline(dump.assignment, ranges, dump.optimised) if ranges else None
 
     @property
     def evidence(self) -> Evidence:
@@ -82,9 +89,38 @@ class Explanation:
         except FormatError as error:
             return None, str(error)
 
-    @property
+    @cached_property
     def eager(self) -> EagerSide | None:
-        return self.estimate.side if self.estimate else None
+        return self._measured or (self.estimate.side if self.estimate else None)
+
+    @cached_property
+    def _measured(self) -> EagerSide | None:
+        """Only for the function that was measured, and with this module's shapes: a last batch may be shorter."""
+        module = self.dump.unoptimised or self.dump.optimised
+        if module is None or self.record.function != function_name(self.dump.name):
+            return None
+        parameters = (i for i in module.entry.instructions.values() if i.opcode == "parameter")
+        own = {array.text for i in parameters for array in i.shape.arrays()}
+        # XLA drops unused arguments and JAX narrows 64-bit ones, so the shapes need not all be there.
+        sizes = {text.partition("[")[2] for text in own}
+        scored = [
+            (sum(1 if s.partition("[")[2] in sizes else -1 for s in set(shapes)), side)
+            for shapes, side in self.record.eager
+        ]
+        score, side = max(scored, key=lambda pair: pair[0], default=(-1, None))
+        return side if score >= 0 else None
+
+    @property
+    def graph_mode_bytes(self) -> int | None:
+        return self.record.graph_mode_bytes if self._measured else None
+
+    @cached_property
+    def footprint(self) -> Footprint | None:
+        if self.record.gpu is None or self.dump.assignment is None:
+            return None
+        at_peak = self.timeline.at_peak if self.timeline else {}
+        workspace_bytes = sum(size for buffer, size in at_peak.items() if buffer.is_workspace)
+        return account(self.record.gpu, self.dump.assignment, workspace_bytes, self.dump.framework)
 
     @property
     def why_no_eager(self) -> str:
@@ -99,7 +135,10 @@ class Explanation:
     @property
     def notes(self) -> list[str]:
         missing = [] if self.eager else [f"There is no eager estimate: {self.why_no_eager}."]
-        return [*self._notes, *self.dump.notes, *missing]
+        limit_bytes = self.record.limit_bytes or (self.record.gpu.limit_bytes if self.record.gpu else None)
+        if limit_bytes and (self.allocated_bytes or 0) > limit_bytes:
+            missing.append(f"The compiled program does not fit the memory limit of {format_bytes(limit_bytes)}.")
+        return [*self._notes, *self.record.notes, *self.dump.notes, *missing]
 
     @cached_property
     def join(self) -> Join | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
+from hloscope.model.eager import Eager
 from hloscope.model.findings import Finding, LiveBuffer
 from hloscope.model.hlo import Source
 from hloscope.questions.explanation import Explanation
@@ -29,6 +30,10 @@ def buffer_json(buffer: LiveBuffer) -> Json:
     return vars(buffer) | {"source": source_json(buffer.source)}
 
 
+def eager_json(eager: Eager) -> Json:
+    return vars(eager) | {"steps": [vars(step) | {"branches": list(step.branches)} for step in eager.steps]}
+
+
 def other_spaces_json(explanation: Explanation) -> list[dict[str, int]]:
     assignment = explanation.dump.assignment
     return [{"color": c, "bytes": b} for c, b in assignment.other_spaces().items()] if assignment else []
@@ -47,7 +52,10 @@ def explanation_json(explanation: Explanation) -> Json:
         "peak_bytes": timeline.peak_bytes if timeline else None,
         "peak_instruction": explanation.peak_instruction,
         "verdict": explanation.verdict,
-        "eager": asdict(explanation.eager.summary) if explanation.eager else None,
+        "eager": eager_json(explanation.eager.summary) if explanation.eager else None,
+        "graph_mode_bytes": explanation.graph_mode_bytes,
+        "footprint": asdict(explanation.footprint) if explanation.footprint else None,
+        "versions": dict(explanation.record.versions),
         "allocated_by_kind": assignment.bytes_by_kind() if assignment else None,
         "other_spaces": other_spaces_json(explanation),
         "findings": [finding_json(finding) for finding in explanation.findings],

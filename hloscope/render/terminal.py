@@ -81,6 +81,14 @@ def explanation_parts(
         yield from _from_hlo_alone(explanation, top)
     else:
         yield from _from_assignment_alone(explanation, top)
+    if footprint := explanation.footprint:
+        yield ""
+        yield line(f"nvidia-smi showed {format_bytes(footprint.driver_bytes)} on the {footprint.card}", "bold")
+        grid = table(">", "", header=False)
+        for size_bytes, label in words.footprint_rows(footprint):
+            row(grid, format_bytes(size_bytes), label)
+        yield grid
+        yield line(words.footprint_advice(footprint), indent=2)
     if explanation.notes:
         yield ""
     for note in explanation.notes:
@@ -107,6 +115,8 @@ def finding_parts(
         yield Padding(text, (0, 0, 0, 3), expand=False)
     if not finding.sources and (place := words.place_of(finding)):
         yield line(f"at {place}", "cyan", indent=3)
+    elif scopes := words.scopes_of(finding):
+        yield line(f"in {scopes}", "cyan", indent=3)
     yield line(finding.summary, indent=3)
     yield Padding(Text.assemble(("Remedy: ", "bold green"), printable(finding.remedy)), (0, 0, 0, 3), expand=False)
 
@@ -122,8 +132,14 @@ def _figures(explanation: Explanation) -> Iterator[RenderableType]:
     if eager:
         bar = Text("█" * max(round(low * scale), 1) + "░" * round((high - low) * scale), "green")
         upper = f", up to {format_bytes(high)}" if format_bytes(high) != format_bytes(low) else ""
-        row(grid, "eager", format_bytes(low), bar, eager.kind + upper)
+        method = f" ({eager.method})" if eager.method else ""
+        row(grid, "eager", format_bytes(low), bar, eager.kind + method + upper)
+    if graph_bytes := explanation.graph_mode_bytes:
+        bar = Text("█" * min(max(round(graph_bytes * scale), 1), _BAR_WIDTH), "cyan")
+        row(grid, "graph", format_bytes(graph_bytes), bar, "measured, tf.function without XLA")
     yield grid
+    for text in words.measured_steps(explanation)[:5]:
+        yield line(f"eager, {text}", "dim", indent=2)
     if assignment:
         kinds = [
             f"{words.KIND_TITLES[k]} {format_bytes(size)}" for k, size in assignment.bytes_by_kind().items() if size

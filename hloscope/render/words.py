@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 from hloscope.model.findings import Finding, LiveBuffer
 from hloscope.model.names import scope_path
-from hloscope.model.units import format_bytes, format_range
+from hloscope.model.units import counted, format_bytes, format_range
 from hloscope.questions.explanation import Explanation
+from hloscope.questions.footprint import Footprint
 
 CAUSE_TITLES = {
     "cond_residuals": "Conditionals keep values for the backward pass",
@@ -20,6 +22,9 @@ CAUSE_TITLES = {
 }
 KIND_TITLES = {"argument": "arguments", "output": "outputs", "constant": "constants", "temporary": "temporaries"}
 
+_STRUCTURE = re.compile(
+    r"(?:cond|while)(?:_\d+)?|body|branch_\d+_fun|checkpoint|rematted_computation|_.*|.*->.*|dynamic_.*"
+)
 # Control characters, the marks that reorder text, and what XML forbids.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
@@ -39,6 +44,8 @@ def headline(explanation: Explanation) -> str:
         return f"{need}."
     low, high = eager.summary.peak_bytes, eager.summary.worst_peak_bytes
     figure = f"{format_range(low, high)}, {eager.kind}"
+    if eager.summary.out_of_memory:
+        return f"{need}. Eager mode ran out of memory, after reaching {format_bytes(high)} (measured)."
     if explanation.verdict == "inflated":
         return f"{need}: {_times(allocated, high)} what eager mode needs ({figure})."
     if explanation.verdict == "depends":
@@ -55,6 +62,36 @@ def caveat(explanation: Explanation) -> str:
     return f"Eager mode's need depends on {' and '.join(eager.unknowns)}{pays}."
 
 
+def measured_steps(explanation: Explanation) -> list[str]:
+    """Each distinct measured step, with the branches that ran in it."""
+    lines: Counter[str] = Counter()
+    for step in explanation.eager.steps if explanation.eager else ():
+        taken = Counter(re.sub(r" at .*[/\\]", " at ", branch) for branch in step.branches)
+        listed = ", ".join(times_shape(count, printable(branch, 80)) for branch, count in taken.most_common(4))
+        figure = "out of memory after " * step.out_of_memory + format_bytes(step.peak_bytes)
+        lines[figure + (f" ({listed}{', ...' * (len(taken) > 4)})" if taken else "")] += 1
+    return [f"{counted(count, 'step')}: {text}" for text, count in lines.items()]
+
+
+def footprint_rows(footprint: Footprint) -> list[tuple[int, str]]:
+    """They add up to the driver's figure."""
+    others = " (and any other process on the card)" * footprint.is_whole_card
+    unused = "the pool's unused part" if footprint.unused_bytes >= 0 else "what the pool lacks, or must still grow by"
+    if footprint.context_bytes is None:
+        rows = [(footprint.unused_bytes, f"context, libraries and {unused}{others}")]
+    else:
+        rows = [(footprint.context_bytes, f"context and libraries{others}"), (footprint.unused_bytes, unused)]
+    plan = f"this program's plan, of which {format_bytes(footprint.workspace_bytes)} is library workspace"
+    return [*rows, (footprint.other_arrays_bytes, "other live arrays"), (footprint.plan_bytes, plan)]
+
+
+def footprint_advice(footprint: Footprint) -> str:
+    if footprint.unused_bytes < 0:
+        return f"To give the job enough: {footprint.setting}"
+    why = "Preallocation explains most of it: the pool is taken at start-up, whatever the program needs. "
+    return f"{why * footprint.is_preallocated}To leave the rest of the card to others: {footprint.setting}"
+
+
 def excess(finding: Finding) -> str:
     if finding.excess_bytes is None:
         return ""
@@ -67,6 +104,13 @@ def place_of(finding: Finding) -> str:
         return printable(finding.sources[0].short, 60)
     names = list(dict.fromkeys(filter(None, map(op_path, finding.op_names))))
     return printable(names[0], 60) + (", ..." if names[1:] else "") if names else ""
+
+
+def scopes_of(finding: Finding) -> str:
+    """Layer names say more than a line that only calls `fit`."""
+    paths = ([part for part in scope_path(name)[:-1] if not _STRUCTURE.fullmatch(part)] for name in finding.op_names)
+    scopes = list(dict.fromkeys("/".join(path[:3]) for path in paths if path))
+    return printable(", ".join(scopes[:3]), 100) + ", ..." * (len(scopes) > 3)
 
 
 def op_path(op_name: str) -> str:

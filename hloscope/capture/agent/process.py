@@ -1,0 +1,221 @@
+"""What `hloscope run` does inside each Python process of the job. A failure here never stops the user's program."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import json
+import os
+import re
+import socket
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from .patching import once_imported, patched
+
+SETTINGS = "HLOSCOPE_AGENT"
+"""The environment variable that holds the settings, as JSON."""
+REPORT_PREFIX = "agent-"
+
+
+def dump_flag(directory: str) -> str:
+    """XLA knows a quote only right after "=", and stops reading at an unquoted space."""
+    if re.fullmatch(r"[\w/.+:@-]+", directory):
+        return f"--xla_dump_to={directory}"
+    return '--xla_dump_to="' + directory.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def start() -> None:
+    if SETTINGS in os.environ:
+        _Agent(json.loads(os.environ[SETTINGS])).start()
+
+
+class _Agent:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings, self._mode = settings, settings["mode"]
+        self._patches = contextlib.ExitStack()  # never closed
+        self._recorders: list[Any] = []
+        self._report: dict[str, Any] = {"versions": {}, "graph_mode_peaks": []}
+        self._folder = ""
+
+    def start(self) -> None:
+        self._own_folder()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._own_folder)
+        for package, prepare in (("jax", self._prepare_jax), ("tensorflow", self._prepare_tensorflow)):
+            self._patches.enter_context(once_imported(package, functools.partial(self._attempt, prepare)))
+        _KEEP.append(self)
+
+    def _own_folder(self) -> None:
+        """Module ids restart in each process, so processes that share a folder overwrite each other's files."""
+        self._folder = os.path.join(self._settings["folder"], f"{socket.gethostname()}-{os.getpid()}")
+        self._redirect_dumps()
+
+    def _redirect_dumps(self) -> None:
+        if self._mode == "dump":
+            flags = re.sub(
+                r"""--xla_dump_to=(?:"(?:[^"\\]|\\.)*"|'[^']*'|\S*) ?""", "", os.environ.get("XLA_FLAGS", "")
+            )
+            if flags.lstrip()[:1] in ("", "-"):
+                os.environ["XLA_FLAGS"] = f"{dump_flag(self._folder)} {flags}"
+
+    def _attempt(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except Exception as error:
+            print(f"hloscope: going on without part of the capture ({error!r})", file=sys.stderr)
+
+    def _prepare(self, package: str) -> Any:
+        self._redirect_dumps()  # many scripts assign XLA_FLAGS just before the import
+        module = sys.modules[package]
+        self._report["versions"].update({"python": sys.version.split()[0], package: module.__version__})
+        # Exit handlers run last to first, and this one must run before the framework's own.
+        atexit.unregister(self._finish)
+        atexit.register(self._finish)
+        return module
+
+    def _prepare_jax(self) -> None:
+        jax = self._prepare("jax")
+        if self._mode == "eager" and self._settings["framework"] == "jax":
+            from . import jax_eager
+
+            recorder = jax_eager.JaxRecorder(whole_process=True)
+            self._recorders.append(recorder)
+            self._patches.enter_context(recorder.watching())
+            self._patches.enter_context(patched(jax, "jit", functools.partial(self._stepping_jit, jax_eager, recorder)))
+
+    def _stepping_jit(self, jax_eager: Any, recorder: Any, original: Any) -> Any:
+        @functools.wraps(original)
+        def jit(fun: Any = None, **options: Any) -> Any:
+            if fun is None:
+                return functools.partial(jit, **options)
+            jitted = original(fun, **options)
+            if not self._is_target(getattr(getattr(fun, "func", fun), "__name__", "")):
+                return jitted
+
+            def step(*args: Any, **kwargs: Any) -> Any:
+                if recorder.is_in_step or jax_eager.is_tracing((args, kwargs)):
+                    return jitted(*args, **kwargs)
+                with (
+                    recorder.step([args, kwargs], jax_eager.argument_shapes((args, kwargs))),
+                    jax_eager.jax.disable_jit(),
+                ):
+                    result = jitted(*args, **kwargs)
+                self._stop_if_enough(recorder.steps_taken)
+                return result
+
+            functools.update_wrapper(step, jitted)
+            vars(step).update({name: getattr(jitted, name) for name in dir(jitted) if not name.startswith("_")})
+            return step
+
+        return jit
+
+    def _prepare_tensorflow(self) -> None:
+        tf = self._prepare("tensorflow")
+        if self._mode == "dump":
+            from .tf_lines import users_lines
+
+            self._patches.enter_context(users_lines())
+        if self._settings.get("limit_bytes"):
+            self._limit_tensorflow(tf)
+        if self._mode == "dump" or self._settings["framework"] != "tensorflow":
+            return
+        from . import tf_eager
+
+        function = tf_eager.function_class()
+        if self._mode == "graph":
+            self._patches.enter_context(patched(function, "__init__", _without_xla))
+            self._patches.enter_context(patched(function, "__call__", functools.partial(self._graph_call, tf_eager)))
+            return
+        tf.config.run_functions_eagerly(True)
+        recorder = tf_eager.TensorFlowRecorder(whole_process=True)
+        self._recorders.append(recorder)
+        self._patches.enter_context(recorder.watching())
+        self._patches.enter_context(
+            patched(function, "__call__", functools.partial(self._eager_call, tf_eager, recorder))
+        )
+
+    def _limit_tensorflow(self, tf: Any) -> None:
+        limit = [tf.config.LogicalDeviceConfiguration(memory_limit=self._settings["limit_bytes"] >> 20)]
+        for device in tf.config.list_physical_devices("GPU"):
+            tf.config.set_logical_device_configuration(device, limit)
+            tf.config.experimental.set_memory_growth = lambda *args, **kwargs: None  # it refuses a limited device
+
+    def _eager_call(self, tf_eager: Any, recorder: Any, original: Any) -> Any:
+        def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+            is_step = tf_eager.tf.executing_eagerly() and self._is_target(tf_eager.function_name(function))
+            if recorder.is_in_step or not is_step:
+                return original(function, *args, **kwargs)
+            with recorder.step([args, kwargs], tf_eager.argument_shapes((args, kwargs))):
+                result = original(function, *args, **kwargs)
+            self._stop_if_enough(recorder.steps_taken)
+            return result
+
+        return call
+
+    def _graph_call(self, tf_eager: Any, original: Any) -> Any:
+        """Keras calls its step from inside another function, so a step is the outermost call that traced it."""
+        outermost: list[Any] = []
+        steps: set[int] = set()
+
+        def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._is_target(tf_eager.function_name(function)):
+                steps.add(id((outermost or [function])[0]))
+            if outermost or not tf_eager.tf.executing_eagerly():
+                return original(function, *args, **kwargs)
+            allocator = tf_eager.Allocator()
+            outermost.append(function)
+            try:
+                result = original(function, *args, **kwargs)
+            finally:
+                outermost.clear()
+            if id(function) in steps and allocator.has_statistics:
+                self._report["graph_mode_peaks"].append(allocator.read("peak"))
+                self._stop_if_enough(len(self._report["graph_mode_peaks"]))
+            return result
+
+        return call
+
+    def _is_target(self, name: str) -> bool:
+        """XLA's module names keep only a name's letters, digits and underscores."""
+        return re.sub(r"[\W_]", "", name) == re.sub(r"[\W_]", "", self._settings["function"])
+
+    def _stop_if_enough(self, steps: int) -> None:
+        if steps >= self._settings["steps"]:
+            self._finish()
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(0)
+
+    def _finish(self) -> None:
+        self._attempt(self._write_report)
+
+    def _write_report(self) -> None:
+        from .gpu import reading
+
+        for recorder in self._recorders:
+            if not recorder.series and recorder.has_ops:  # the function never showed, so the whole run is the step
+                recorder.end([])
+            self._report["eager"] = list(recorder.series.values())
+        if self._mode == "dump" and os.path.isdir(self._folder):
+            compiled_by_jax = any(".jit_" in name or ".pmap_" in name for name in os.listdir(self._folder))
+            self._report["gpu"] = reading(
+                "jax" if compiled_by_jax else "tensorflow" if "tensorflow" in sys.modules else "jax"
+            )
+        name = f"{REPORT_PREFIX}{self._mode}-{os.path.basename(self._folder)}.json"
+        os.makedirs(self._settings["folder"], exist_ok=True)
+        with open(os.path.join(self._settings["folder"], name), "w") as stream:
+            json.dump(self._report, stream)
+
+
+def _without_xla(original: Any) -> Any:
+    def initialise(function: Any, *args: Any, **options: Any) -> None:
+        original(function, *args, **{**options, "jit_compile": False} if options.get("jit_compile") else options)
+
+    return initialise
+
+
+# If the agent were collected, its patches would be undone.
+_KEEP: list[_Agent] = []

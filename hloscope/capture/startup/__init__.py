@@ -1,0 +1,1 @@
+"""`hloscope run` puts this folder on PYTHONPATH, so that Python imports its `sitecustomize` at start-up."""

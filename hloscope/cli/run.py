@@ -1,0 +1,62 @@
+"""Run a command with XLA's dumping on, and explain what it compiled. The command's exit status passes on.
+
+example: hloscope run --compare-eager -- python train.py
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shlex
+
+from hloscope.api.runs import Job, run_job
+from hloscope.capture.command import new_run_folder
+from hloscope.capture.environment import dump_environment
+from hloscope.cli import common
+from hloscope.model.errors import HloscopeError
+from hloscope.model.units import read_as
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", default="hloscope-dump", metavar="DIR", help="default: hloscope-dump")
+    parser.add_argument("--module", metavar="RE", help="dump only the modules whose name matches")
+    parser.add_argument(
+        "--compare-eager", action="store_true", help="run the command again in eager mode, and measure it"
+    )
+    parser.add_argument("--steps", type=common.positive, default=5, metavar="N", help="calls to measure (default: 5)")
+    parser.add_argument(
+        "--memory-limit", type=common.size, metavar="SIZE", help="imitate a smaller card, such as 16GiB"
+    )
+    parser.add_argument(
+        "--print-env", action="store_true", help="print the settings for a cluster job, and run nothing"
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="print JSON; the command's own output goes to standard error"
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if arguments.memory_limit:
+        common.warn(f"--memory-limit is {read_as(arguments.memory_limit)}")
+    if arguments.print_env:
+        folder = new_run_folder(arguments.output)
+        changes = dump_environment(os.environ, folder, module_re=arguments.module, limit_bytes=arguments.memory_limit)
+        print("\n".join(f"export {name}={shlex.quote(value)}" for name, value in changes.items()))
+        return 0
+    if not command:
+        raise HloscopeError("there is no command to run. Put it after two dashes: hloscope run -- python train.py")
+    steps = arguments.steps * arguments.compare_eager
+    result = run_job(
+        Job(command, arguments.output, arguments.module, arguments.memory_limit, steps, arguments.json), common.warn
+    )
+    if analysis := result.analysis:
+        common.warn(f"the dump is in {result.folder}")
+        if arguments.json:
+            common.print_json(analysis.to_dict())
+        else:
+            from hloscope.render.terminal import explanation_parts, show
+
+            show(["", *explanation_parts(analysis._explanation, analysis._source_text)])
+    return result.outcome.status

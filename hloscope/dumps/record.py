@@ -1,0 +1,131 @@
+"""hloscope.json: one file in a dump directory, with an entry for each run. docs/formats.md describes it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import Any
+
+from hloscope.dumps.files import ModuleFiles
+from hloscope.dumps.output import write_atomically
+from hloscope.dumps.text import read_text
+from hloscope.model.eager import EagerArray, EagerOp, EagerRun, EagerSide, MeasuredStep
+from hloscope.model.errors import FormatError, HloscopeError
+from hloscope.model.hlo import Source
+from hloscope.model.record import GpuReading, Record
+
+FILE_NAME = "hloscope.json"
+FORMAT = 1
+Json = dict[str, Any]
+
+
+def save_run(directory: str, entry: Json) -> None:
+    """Adds the entry, or replaces that of the same folder."""
+    path = os.path.join(directory, FILE_NAME)
+    with _locked(directory):
+        try:
+            stored: Json = _read(path) if os.path.exists(path) else {"format": FORMAT, "runs": []}
+        except FormatError as error:
+            raise FormatError(f"{error}. It was left as it is, and this run's measurements are not stored.") from None
+        stored["runs"] = [run for run in stored["runs"] if run["folder"] != entry["folder"]] + [entry]
+        write_atomically(path, json.dumps(stored, separators=(",", ":")))
+
+
+def save_module(module: ModuleFiles, directory: str) -> None:
+    try:
+        os.makedirs(directory, exist_ok=True)
+        if os.listdir(directory):
+            raise HloscopeError(f"{directory}: is not empty. Choose a new directory.")
+    except OSError as error:
+        raise HloscopeError(f"{directory}: cannot be written ({error.strerror}). Choose another place.") from None
+    for file in module.files.values():
+        write_atomically(os.path.join(directory, os.path.basename(file.path)), read_text(file))
+    if run := find_run(module.directory):
+        readings = run.get("gpu", {})
+        own = readings.get(os.path.basename(module.directory)) or readings.get(".")
+        save_run(directory, {**run, "folder": ".", "gpu": {".": own} if own else {}})
+
+
+def find_run(module_directory: str) -> Json | None:
+    """The entry for the folder that a module lies in: DIR, DIR/run-001 or DIR/run-001/host-pid."""
+    folder = top = os.path.abspath(module_directory)
+    for _ in range(3):
+        if os.path.isfile(path := os.path.join(top, FILE_NAME)):
+            own = os.path.relpath(folder, top).split(os.sep)[0]
+            return next((run for run in _read(path)["runs"] if run["folder"] == own), None)
+        top = os.path.dirname(top)
+    return None
+
+
+def read_record(module_directory: str) -> Record:
+    """A damaged file costs only the measurements, and says so."""
+    try:
+        run = find_run(module_directory)
+        return _record(run, os.path.basename(os.path.abspath(module_directory))) if run else Record()
+    except FormatError as error:
+        return Record(notes=(f"{error}. Its measurements are left out.",))
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        return Record(notes=(f"{FILE_NAME} is damaged ({error!r}). Its measurements are left out.",))
+
+
+def _read(path: str) -> Json:
+    try:
+        with open(path, "rb") as stream:
+            stored: Json = json.load(stream)
+        if stored["format"] > FORMAT:
+            raise FormatError(f"{path}: has format {stored['format']}, which needs a newer hloscope")
+        if not all(isinstance(run["folder"], str) for run in stored["runs"]):
+            raise ValueError("a run has no folder")
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise FormatError(f"{path}: cannot be read ({error!r})") from None
+    return stored
+
+
+def _record(run: Json, process: str) -> Record:
+    readings = run.get("gpu", {})
+    reading = readings.get(process) or readings.get(".")
+    return Record(
+        versions={str(name): str(version) for name, version in run.get("versions", {}).items()},
+        function=run.get("function") and str(run["function"]),
+        eager=tuple((tuple(map(str, series["arguments"])), _side(series)) for series in run.get("eager", ())),
+        graph_mode_bytes=max(map(int, run.get("graph_mode_peaks", ())), default=None),
+        gpu=GpuReading(**{f.name: reading[f.name] for f in fields(GpuReading)}) if reading else None,
+        limit_bytes=run.get("limit_bytes") and int(run["limit_bytes"]),
+        quotes={f: {int(n): str(text) for n, text in lines.items()} for f, lines in run.get("quotes", {}).items()},
+        notes=tuple(map(str, run.get("notes", ()))),
+    )
+
+
+def _side(series: Json) -> EagerSide:
+    steps = tuple(
+        MeasuredStep(int(step["peak_bytes"]), tuple(map(str, step["branches"])), bool(step["out_of_memory"]))
+        for step in series["steps"]
+    )
+    unknowns = ("which branches run",) * (len({step.branches for step in steps}) > 1)
+    return EagerSide(
+        "measured", _run(series["cheapest"]), _run(series["dearest"]), unknowns, steps, str(series["method"])
+    )
+
+
+def _run(run: Json) -> EagerRun:
+    ops = [EagerOp(str(name), Source(str(file), int(line)) if file else None) for name, file, line, _ in run["ops"]]
+    arrays = [EagerArray(int(first), int(last), int(size), str(shape)) for first, last, size, shape in run["arrays"]]
+    if not ops or not all(0 <= array.first < len(ops) for array in arrays):
+        raise ValueError("an array is made by no op")
+    return EagerRun(ops, [int(op[3]) for op in run["ops"]], arrays)
+
+
+@contextlib.contextmanager
+def _locked(directory: str) -> Iterator[None]:
+    """Keeps two runs that end together from losing an entry, where the file system has locks."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            handle = os.open(directory, os.O_RDONLY)
+            stack.callback(os.close, handle)
+            fcntl.flock(handle, fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,35 @@
+"""What a capture knows beyond XLA's own files."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from hloscope.model.eager import EagerSide
+
+
+@dataclass(frozen=True)
+class GpuReading:
+    card: str
+    total_bytes: int
+    driver_bytes: int
+    is_whole_card: bool
+    """The driver's figure includes other processes, since it does not list this one."""
+    pool_bytes: int | None
+    limit_bytes: int | None
+    in_use_bytes: int
+
+
+@dataclass(frozen=True)
+class Record:
+    versions: Mapping[str, str] = field(default_factory=dict)
+    function: str | None = None
+    """The function that was measured, without the prefix that XLA's module has."""
+    eager: tuple[tuple[tuple[str, ...], EagerSide], ...] = ()
+    """For each set of argument shapes."""
+    graph_mode_bytes: int | None = None
+    gpu: GpuReading | None = None
+    limit_bytes: int | None = None
+    quotes: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
+    """Text of the source lines, by file and line."""
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,127 @@
+"""`analyze`, `compare` and `capture` with real JAX, in a process that has compiled before."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+from samples import MIB
+
+import hloscope
+
+
+def f32(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def running_sum(x, ws):
+    total = jnp.zeros_like(x)
+    for w in ws:
+        total = total + jnp.tanh(x @ w)
+    return total
+
+
+SUM_LINE = running_sum.__code__.co_firstlineno + 3
+
+
+@pytest.fixture(autouse=True)
+def has_compiled():
+    jnp.ones(3).sum()
+
+
+def test_a_program_far_too_large_to_run_agrees_with_jax_own_figures():
+    arguments, environment = (f32(1 << 26, 1024), [f32(1024, 1024)] * 8), dict(os.environ)
+    analysis = hloscope.analyze(running_sum, *arguments)
+    own = jax.jit(running_sum).lower(*arguments).compile().memory_analysis()
+    assert analysis.allocated_by_kind["temporary"] == own.temp_size_in_bytes > 1 << 40
+    assert analysis.allocated_by_kind["argument"] == own.argument_size_in_bytes
+    assert (analysis.findings[0].cause, analysis.findings[0].sources[0]) == ("fusion_fan_in", (__file__, SUM_LINE))
+    assert dict(os.environ) == environment
+
+
+def test_jit_options_and_lowered_functions_are_respected():
+    jitted = jax.jit(lambda x, power: x**power, static_argnames="power", donate_argnums=0)
+    assert hloscope.analyze(jitted, f32(1024), power=3).allocated_by_kind["output"] == 0
+    assert hloscope.analyze(jitted.lower(f32(1024), power=3)).allocated_by_kind["argument"] == 4096
+
+
+def test_persistent_cache_does_not_hide_the_plan(tmp_path):
+    script = (
+        "import jax, hloscope\nf = lambda x: x @ x\nx = jax.numpy.ones((8, 8))\njax.jit(f)(x)\n"
+        "assert hloscope.analyze(f, x).peak_bytes and jax.config.jax_enable_compilation_cache"
+    )
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    assert subprocess.run([sys.executable, "-c", script], env=os.environ | cache).returncode == 0
+    assert list(tmp_path.iterdir())
+
+
+def test_compare_counts_only_the_functions_own_arrays(tmp_path):
+    bystander, bind = jnp.ones((4096, 1024)), jax.extend.core.Primitive.bind
+    analysis = hloscope.compare(running_sum, f32(4096, 64), [f32(64, 64)] * 8, steps=2)
+    expected_bytes = 4 * MIB + 8 * 64 * 64 * 4  # x, the sum, a term and one more, and the weights
+    assert [step.peak_bytes for step in analysis.eager.steps] == [pytest.approx(expected_bytes, abs=64)] * 2
+    assert (analysis.eager.kind, analysis.verdict) == ("measured", "inflated")
+    assert analysis.findings[0].excess_bytes >= 4 * MIB
+    assert f"{__file__}:{SUM_LINE}" in set(analysis.eager_timeline.source)
+    assert jax.extend.core.Primitive.bind is bind and bystander.size
+    analysis.save(tmp_path / "kept")
+    assert hloscope.load(tmp_path / "kept").eager == analysis.eager
+
+
+def test_eager_running_out_of_memory_is_a_result():
+    analysis = hloscope.compare(lambda x: jnp.broadcast_to(x, (1 << 40, 1024))[:4].sum(), jnp.ones(1024), steps=1)
+    assert analysis.eager.out_of_memory and analysis.allocated_bytes < MIB
+    assert "Eager mode ran out of memory" in " ".join(repr(analysis).split())
+
+
+def test_capture_sees_a_function_that_was_compiled_before(tmp_path):
+    step, arguments = jax.jit(running_sum), (jnp.ones((512, 64)), [jnp.ones((64, 64))] * 8)
+    step(*arguments)
+    with hloscope.capture(tmp_path) as captured:
+        step(*arguments)
+    assert captured.analysis.module == "jit_running_sum"
+    files = set(tmp_path.rglob("*"))
+    jax.jit(lambda x: x * 3)(1.0)
+    assert set(tmp_path.rglob("*")) == files
+
+
+def test_capture_is_never_silently_empty_and_keeps_the_dump_of_a_failure(tmp_path):
+    with pytest.raises(hloscope.HloscopeError, match="compiled nothing"), hloscope.capture(tmp_path):
+        pass
+    with pytest.raises(ZeroDivisionError), hloscope.capture(tmp_path) as captured:
+        jax.jit(jnp.sin)(jnp.ones(7)), 1 / 0
+    assert captured.analysis.allocated_bytes > 0
+
+
+def test_untraceable_function_gets_a_clear_error():
+    with pytest.raises(hloscope.HloscopeError, match="cannot be compiled.*TracerBoolConversionError"):
+        hloscope.analyze(lambda x: x if x.sum() > 0 else -x, jnp.ones(3))
+    with pytest.raises(hloscope.HloscopeError, match="expected a function"):
+        hloscope.analyze("dump/dir")
+
+
+def test_missing_framework_names_its_install_command(monkeypatch):
+    for name in ("jax", "tensorflow"):
+        monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(hloscope.HloscopeError, match="pip install jax"):
+        hloscope.analyze(lambda x: x, 1.0)
+
+
+def test_keras_on_jax_matches_fit_and_is_left_alone(tmp_path):
+    script = f"""
+import keras, numpy, hloscope
+model = keras.Sequential([keras.Input((32,)), keras.layers.Dense(256, "gelu"), keras.layers.Dense(1)])
+model.compile("adam", "mse", metrics=["mae"])
+x = numpy.ones((512, 32), "float32")
+analysis = hloscope.compare(model, x, x[:, :1], steps=1)
+assert not model.optimizer.built and analysis.eager.kind == "measured"
+with hloscope.capture({str(tmp_path)!r}) as captured:
+    model.fit(x, x[:, :1], batch_size=512, verbose=0)
+assert captured.analysis.allocated_bytes == analysis.allocated_bytes
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"KERAS_BACKEND": "jax"}, capture_output=True
+    )
+    assert done.returncode == 0, done.stderr.decode()
