@@ -7,12 +7,14 @@ Names are imported on first use, so that the command line starts at once.
 TYPE_CHECKING = False  # importing `typing` would double the start-up time of `hloscope --help`
 if TYPE_CHECKING:
     from hloscope.api.analysis import Analysis, load
+    from hloscope.api.diffing import diff
+    from hloscope.api.fitting import fit, trials
     from hloscope.api.functions import analyze, capture, compare
     from hloscope.model.errors import HloscopeError
     from hloscope.model.findings import Finding
 
 __version__ = "0.1.0"
-__all__ = ["Analysis", "Finding", "HloscopeError", "analyze", "capture", "compare", "load"]
+__all__ = ["Analysis", "Finding", "HloscopeError", "analyze", "capture", "compare", "diff", "fit", "load", "trials"]
 
 _HOMES = {
     "Analysis": "api.analysis",
@@ -21,7 +23,10 @@ _HOMES = {
     "analyze": "api.functions",
     "capture": "api.functions",
     "compare": "api.functions",
+    "diff": "api.diffing",
+    "fit": "api.fitting",
     "load": "api.analysis",
+    "trials": "api.fitting",
 }
 
 

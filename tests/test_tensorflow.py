@@ -77,6 +77,15 @@ def test_keras_step_matches_fit_and_leaves_the_model_alone(tmp_path):
     assert captured.analysis.allocated_bytes == analysis.allocated_bytes
 
 
+def test_python_control_flow_is_converted_as_under_tf_function():
+    def step(x):
+        if tf.reduce_sum(x) > 0:
+            x = x @ x
+        return x
+
+    assert "conditional" in {opcode for _, opcode in hloscope.analyze(step, tf.ones([8, 8])).graph.nodes(data="opcode")}
+
+
 def test_an_op_that_xla_lacks_gets_a_clear_error():
     with pytest.raises(hloscope.HloscopeError, match="cannot be compiled"):
         hloscope.analyze(lambda x: tf.strings.length(tf.strings.as_string(x)), tf.ones(3))

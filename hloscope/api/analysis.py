@@ -151,4 +151,12 @@ def load(path: Path, module: str | int | None = None, *, source_dir: Path | None
         apart = len({m.directory for m in modules}) > 1
         where = f" in {os.path.relpath(chosen.directory, path)}" * apart
         notes.append(f"{chosen.label}{where} is the largest of {len(modules):,} modules; --module picks another.")
-    return Analysis(chosen, read_dump(chosen), source_dir=os.fspath(source_dir) if source_dir else None, notes=notes)
+    return open_module(chosen, source_dir=os.fspath(source_dir) if source_dir else None, notes=notes)
+
+
+def open_module(files: ModuleFiles, *, source_dir: str | None = None, notes: Sequence[str] = ()) -> Analysis:
+    return Analysis(files, read_dump(files), source_dir=source_dir, notes=notes)
+
+
+def as_analysis(subject: Path | Analysis, module: str | int | None) -> Analysis:
+    return subject if isinstance(subject, Analysis) else load(subject, module)

@@ -19,10 +19,6 @@ from hloscope.model.errors import HloscopeError
 from hloscope.model.names import JAX
 
 
-class UnknownOptionError(HloscopeError):
-    """This version of XLA has no such compiler option."""
-
-
 @dataclass
 class JaxSubject:
     function: Any
@@ -51,7 +47,7 @@ class JaxSubject:
                 lowered.compile(compiler_options={**(options or {}), **_dump_options(directory)})
         except Exception as error:
             if options and ("No such compile option" in str(error) or "While setting option" in str(error)):
-                raise UnknownOptionError(str(error).splitlines()[0]) from error
+                raise HloscopeError(f"JAX {jax.__version__} does not take this option ({str(error)[:80]})") from error
             if is_out_of_memory(error):
                 raise
             raise cannot_trace(self.function, error) from error

@@ -40,6 +40,10 @@ class TensorFlowSubject:
     framework: str = TENSORFLOW
 
     def dump(self, directory: str, options: Mapping[str, object] | None = None) -> None:
+        if options:
+            raise HloscopeError(
+                "TensorFlow reads XLA's options once, at start-up. Set XLA_FLAGS and use `hloscope run`."
+            )
         function, tensors = self._traced(jit_compile=True)
         try:
             with _running_eagerly(False), users_lines():

@@ -18,7 +18,7 @@ def cond_residuals(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
     available = set(free)
     units: dict[str, list[Buffer]] = {}
     conditionals: list[Instruction] = []
-    for conditional in reversed(_conditionals(evidence)):  # an outer conditional comes after those inside it
+    for conditional in reversed(evidence.constructs("conditional")):
         if is_backward(conditional.op_name):
             continue
         results = evidence.timeline.flow.results.get(conditional.name, {}).values()
@@ -26,6 +26,10 @@ def cond_residuals(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
         if not any(evidence.attribution.is_fill(b) for result in waiting for b in lineage(result)):
             continue
         inside = evidence.timeline.schedule.first_step(conditional)
+        origins = [evidence.attribution.producer(result) for result in waiting]
+        computed = [b for b in origins if b.start >= inside and not evidence.attribution.is_fill(b)]
+        if all(buffer.after_forward for buffer in computed):
+            continue  # checkpointed already: it keeps only its inputs, or is itself the recomputation
         family = {b for result in waiting for b in (*lineage(result), *descent(result)) if b.start >= inside}
         if members := [b for b in free if b in family and b in available]:
             available.difference_update(members)
@@ -70,7 +74,7 @@ def cond_passthrough(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect
     flow, available = evidence.timeline.flow, set(free)
     units: dict[str, list[Buffer]] = {}
     conditionals = []
-    for conditional in _conditionals(evidence):
+    for conditional in evidence.constructs("conditional"):
         inside, step = evidence.timeline.schedule.first_step(conditional), evidence.step_of(conditional)
         copied = [
             original
@@ -101,11 +105,6 @@ def cond_passthrough(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect
     )
 
 
-def _conditionals(evidence: Evidence) -> list[Instruction]:
-    owners = [regions[0].owner for regions in evidence.timeline.schedule.regions.values()]
-    return sorted((owner for owner in owners if owner.opcode == "conditional"), key=evidence.step_of)
-
-
 def _by_size(evidence: Evidence, conditionals: list[Instruction], units: dict[str, list[Buffer]]) -> list[Instruction]:
     at_peak = evidence.timeline.at_peak
     return sorted(conditionals, key=lambda c: -sum(at_peak.get(buffer, 0) for buffer in units[c.name]))
@@ -131,10 +130,11 @@ def _checkpoint(evidence: Evidence, conditional: Instruction, residuals: list[Bu
     """The residuals exist only while their own backward conditional runs. Until then its inputs are kept."""
     timeline = evidence.timeline
     reads = [step for buffer in residuals for step in evidence.readers(buffer) if step > evidence.step_of(conditional)]
+    reads = [step for step in reads if timeline.flow.after_forward[step] or not conditional.op_name]
     needed = min(reads, default=len(timeline.live_bytes))
     edits = [span for buffer in residuals for span in release(timeline, buffer, last=needed - 1)]
     operands = leaves([timeline.flow.operand(name) for name in conditional.operands[1:]])
-    return edits + [(b.end + 1, needed - 1, b.size_bytes) for b in dict.fromkeys(operands) if b.is_temporary]
+    return edits + [(b.end + 1, needed - 1, b.size_bytes) for b in dict.fromkeys(operands) if b in timeline.charges]
 
 
 def _draws_random_numbers(evidence: Evidence, conditional: Instruction) -> bool:

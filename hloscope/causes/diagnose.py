@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from hloscope.causes import conditionals, fusions, selects
+from hloscope.causes import activations, allocations, conditionals, fusions, loops, scheduling, selects, sizes
 from hloscope.causes.evidence import Evidence, Suspect
 from hloscope.causes.remedies import remedy_for
 from hloscope.memory.flow import Buffer
@@ -15,10 +15,6 @@ from hloscope.memory.replay import saving
 from hloscope.model.findings import Finding
 from hloscope.model.hlo import Source
 from hloscope.model.names import plain_op_name
-from hloscope.model.units import KIB
-
-MIN_SHARE = 0.05
-MIN_BYTES = 64 * KIB
 
 # A buffer goes to the first family that claims it: the user's construct before the compiler's mechanism.
 _FAMILIES: tuple[Callable[[Evidence, list[Buffer]], Iterable[Suspect]], ...] = (
@@ -26,9 +22,26 @@ _FAMILIES: tuple[Callable[[Evidence, list[Buffer]], Iterable[Suspect]], ...] = (
     selects.cond_as_select,
     conditionals.cond_passthrough,
     conditionals.cond_reserved_branch,
+    loops.loop_residuals,
+    loops.loop_copy,
+    sizes.dynamic_bound,
+    sizes.padding,
+    sizes.gathered,
+    sizes.workspace,
+    scheduling.merged_recompute,
+    activations.saved_activations,
     fusions.fusion_fan_in,
     fusions.fusion_fan_out,
+    scheduling.early_schedule,
+    sizes.large_intermediate,
+    allocations.missing_donation,
+    allocations.large_constant,
+    allocations.fragmentation,
+    loops.sequential_loop,
 )
+
+# These do not apply to values that eager mode holds just as long.
+_THE_COMPILERS_DOING = ("fusion_fan_in", "fusion_fan_out", "early_schedule")
 
 
 @dataclass(frozen=True)
@@ -45,14 +58,15 @@ class Diagnosis:
 
 def diagnose(evidence: Evidence, join: Join | None, framework: str | None) -> Diagnosis:
     timeline = evidence.timeline
-    floor = max(MIN_SHARE * timeline.peak_bytes, MIN_BYTES)
     free = evidence.candidates
     claimed: set[Buffer] = set()
     reported: list[tuple[Finding, Suspect]] = []
     for family in _FAMILIES:
         for suspect in family(evidence, free):
             held = {b: timeline.at_peak[b] for b in suspect.buffers if b in timeline.at_peak and b not in claimed}
-            if suspect.own_bytes is not None or sum(held.values()) >= floor:
+            if join and suspect.cause in _THE_COMPILERS_DOING and not join.unmatched_bytes(held):
+                continue
+            if suspect.own_bytes is not None or evidence.is_worth_reporting(sum(held.values())):
                 claimed.update(suspect.buffers)
                 reported.append((_finding(evidence, suspect, held, join, framework), suspect))
         free = [buffer for buffer in free if buffer not in claimed]
@@ -89,4 +103,5 @@ def _finding(
         summary=suspect.describe(held),
         remedy=remedy_for(suspect.cause, framework, variant=suspect.variant, backend=evidence.backend),
         op_names=tuple(op_names)[:8],
+        docs=f"docs/problems.md#{suspect.cause}",
     )

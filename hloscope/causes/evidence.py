@@ -12,8 +12,9 @@ from hloscope.memory.flow import Buffer, descent
 from hloscope.memory.sources import Attribution
 from hloscope.memory.timeline import Span, Timeline
 from hloscope.model.hlo import Instruction, Source
-from hloscope.model.units import counted, format_bytes
+from hloscope.model.units import KIB, counted
 
+MIN_SHARE, MIN_BYTES = 0.05, 64 * KIB
 CHUNKS = 16
 """What a remedy that chunks is assumed to use."""
 
@@ -50,6 +51,18 @@ class Evidence:
         floor = max(self.timeline.peak_bytes >> 16, 256)
         return [b for b in self.timeline.temporaries if b.size_bytes >= floor and not b.value.shape.is_tuple]
 
+    def is_worth_reporting(self, size_bytes: int) -> bool:
+        return size_bytes >= max(MIN_SHARE * self.timeline.peak_bytes, MIN_BYTES)
+
+    def is_notable(self, buffers: Iterable[Buffer]) -> bool:
+        at_peak = self.timeline.at_peak
+        return self.is_worth_reporting(sum(at_peak.get(buffer, 0) for buffer in buffers))
+
+    def constructs(self, opcode: str) -> list[Instruction]:
+        """The conditionals or the loops, in order. An outer one comes after those inside it."""
+        owners = [regions[0].owner for regions in self.timeline.schedule.regions.values()]
+        return sorted((owner for owner in owners if owner.opcode == opcode), key=self.step_of)
+
     def readers(self, buffer: Buffer) -> list[int]:
         """Steps that compute with the value, also after it has passed through phis and copies."""
         if not buffer.successors:
@@ -81,7 +94,3 @@ def inventory(held: dict[Buffer, int], noun: str = "value") -> str:
     count = sum(buffer.value.shape.text == shape for buffer in held)
     like = shape if count == 1 else f"{count} × {shape}"
     return like if len(sizes) == 1 else f"{counted(len(held), noun)}, chiefly {like}"
-
-
-def total(held: dict[Buffer, int]) -> str:
-    return format_bytes(sum(held.values()))

@@ -16,17 +16,24 @@ _RESHAPING = frozenset({"broadcast", "bitcast", "reshape", "convert", "copy", "t
 
 def cond_as_select(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
     schedule = evidence.timeline.schedule
-    if schedule.module is None or not any("vmap(" in i.op_name for i in schedule.instructions.values()):
+    if schedule.module is None:
+        return
+    names = [instruction.op_name for instruction in schedule.instructions.values()]
+    # JAX 0.4.30 marks vmap only inside a name scope. It is known by the parameters that it appends to op names.
+    is_marked = any("vmap(" in name for name in names)
+    if not is_marked and (schedule.module.frames or not any(name.endswith("]") and "=" in name for name in names)):
         return
     groups: dict[Source | None, list[tuple[Instruction, Instruction, int]]] = {}
     for instruction in filter(None, schedule.steps):
         for op in schedule.fused(instruction):
-            if _picks_a_branch(op) and (batch := _examples(schedule.module, op)) > 1:
+            if _picks_a_branch(op, is_marked) and (batch := _examples(schedule.module, op)) > 1:
+                if not is_marked and batch != op.shape.dimensions[0]:
+                    continue
                 groups.setdefault(evidence.attribution.locator.source(op), []).append((instruction, op, batch))
     available = list(free)
     for source, selects in groups.items():
         owners = list({owner.name: owner for owner, _, _ in selects}.values())
-        in_branches = _computed_only_for(evidence, owners)
+        in_branches = _computed_only_for(evidence, owners, "vmap(" * is_marked)
         if source and schedule.module.frames:
             # The call stack tells a branch's work from what came before, and finds residuals too.
             stacks = {b: _stack(evidence, b) for b in available if "vmap(" in evidence.attribution.op_name(b)}
@@ -53,10 +60,10 @@ def _suspect(
     )
 
 
-def _picks_a_branch(op: Instruction) -> bool:
+def _picks_a_branch(op: Instruction, is_marked: bool) -> bool:
     """`jnp.where` is a select that the user asked for, and shows by its own name."""
     name = op.op_name
-    if op.opcode != "select" or "vmap(" not in name or is_backward(name):
+    if op.opcode != "select" or is_backward(name) or ("vmap(" not in name if is_marked else name.count("jit(") > 2):
         return False
     return primitive(name) == "select_n" and not name.rpartition("/")[0].rstrip(")").endswith("_where")
 
@@ -81,14 +88,14 @@ def _stack(evidence: Evidence, buffer: Buffer) -> list[Source]:
     return [frame.source for frame in evidence.attribution.locator.stack(named)] if named else []
 
 
-def _computed_only_for(evidence: Evidence, owners: list[Instruction]) -> set[Buffer]:
+def _computed_only_for(evidence: Evidence, owners: list[Instruction], mark: str) -> set[Buffer]:
     """Batched values whose every use leads into the selects."""
     timeline = evidence.timeline
     steps = {evidence.step_of(owner) for owner in owners}
     found: set[Buffer] = set()
     for step in range(max(steps), -1, -1):
         instruction = timeline.schedule.steps[step]
-        if instruction is None or step in steps or (instruction.op_name and "vmap(" not in instruction.op_name):
+        if instruction is None or step in steps or (instruction.op_name and mark not in instruction.op_name):
             continue
         results = timeline.flow.results.get(instruction.name, {}).values()
         readers = [reader for buffer in results for reader in evidence.readers(buffer)]

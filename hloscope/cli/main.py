@@ -16,6 +16,8 @@ COMMANDS = {
     "graph": "draw the peak as a Graphviz diagram",
     "timeline": "plot or export live bytes step by step",
     "run": "run a command with dumping on, and explain what it compiled",
+    "diff": "show what changed between two dumps",
+    "fit": "say what would make a program fit a budget",
 }
 BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
 

@@ -56,14 +56,21 @@ def matching(modules: Sequence[ModuleFiles], wanted: str | int) -> list[ModuleFi
     return found
 
 
+def skim_allocated_bytes(module: ModuleFiles) -> int | None:
+    """From the allocations' headings alone, unchecked."""
+    if ASSIGNMENT not in module.files:
+        return None
+    return sum(map(int, _DEVICE_ALLOCATION.findall(read_text(module.files[ASSIGNMENT]))))
+
+
 def largest(modules: Sequence[ModuleFiles]) -> ModuleFiles:
     """By allocated bytes, skimmed from the headings. Modules with no assignment come last, by length."""
     if len(modules) == 1:
         return modules[0]
 
     def rank(module: ModuleFiles) -> tuple[int, int]:
-        if ASSIGNMENT in module.files:
-            return 1, sum(map(int, _DEVICE_ALLOCATION.findall(read_text(module.files[ASSIGNMENT]))))
+        if (size_bytes := skim_allocated_bytes(module)) is not None:
+            return 1, size_bytes
         hlo = module.files.get(AFTER) or module.files.get(BEFORE)
         return 0, len(read_text(hlo)) if hlo else 0
 

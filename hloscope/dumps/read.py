@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hloscope.dumps.files import AFTER, ASSIGNMENT, BEFORE, RANGES, VALUES, ModuleFiles
+from hloscope.dumps.files import AFTER, ASSIGNMENT, BEFORE, RANGES, TARGET, VALUES, ModuleFiles
 from hloscope.dumps.text import read_text
 from hloscope.model.assignment import Assignment, LiveRanges
 from hloscope.model.dump import Dump
@@ -11,6 +11,7 @@ from hloscope.model.hlo import Module
 from hloscope.model.names import framework_of
 from hloscope.parse.assignment import parse_assignment, parse_live_ranges, parse_total
 from hloscope.parse.hlo import parse_module
+from hloscope.parse.target import parse_target
 
 _ALWAYS_DEFINE = frozenset({"fusion", "dot", "convolution", "copy", "custom-call", "tuple", "constant"})
 _NEXT_STEP = "Copy the dump again, or make a new one in an empty directory and let the program finish compiling."
@@ -45,8 +46,19 @@ def _read(module: ModuleFiles) -> Dump:
     main = next(files[role] for role in (AFTER, ASSIGNMENT, BEFORE) if role in files)
     name = hlo.name if hlo else module.name
     framework = framework_of(hlo) if hlo else None
+    target = parse_target(read_text(files[TARGET])) if TARGET in files else (None, None)
     return Dump(
-        str(main), name, module.number, module.backend, framework, before, after, assignment, ranges, tuple(notes)
+        str(main),
+        name,
+        module.number,
+        module.backend,
+        framework,
+        before,
+        after,
+        assignment,
+        ranges,
+        tuple(notes),
+        *target,
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,8 +20,11 @@ OpKey = tuple[str, Source | None, int]
 @dataclass(frozen=True)
 class Estimate:
     side: EagerSide
-    dynamic_ops: frozenset[str]
-    """Names of the ops whose result's size depends on data."""
+    dynamic_ops: Mapping[str, int]
+    """Names of the ops whose result's size depends on data, with the bound."""
+    dynamic_origins: tuple[Source | None, ...]
+    """The lines where such sizes arise."""
+    constant_sizes: frozenset[int]
     _order: list[Op]
     """The dearest run."""
 
@@ -54,7 +58,13 @@ def estimate_eager(module: Module, framework: str | None, locator: Locator) -> E
         cheap = Trace(module, framework, dearest=False)
         runs.append(_run(cheap, program_order(cheap), locator))
     side = EagerSide("estimated", min(runs, key=lambda run: run.peak_bytes), runs[0], tuple(sorted(dear.unknowns)))
-    return Estimate(side, frozenset(dear.dynamic), order)
+    return Estimate(
+        side,
+        dear.dynamic,
+        tuple(dict.fromkeys(map(locator.source, dear.dynamic_origins))),
+        frozenset(dear.constants.values()),
+        order,
+    )
 
 
 def _same_constants(one: Op, other: Op) -> bool:

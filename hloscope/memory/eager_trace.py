@@ -60,12 +60,13 @@ class Trace:
     def __init__(self, module: Module, framework: str | None, *, dearest: bool) -> None:
         self.ops: list[Op] = []
         self.unknowns: set[str] = set()
-        self.dynamic: set[str] = set()
-        """Names of the ops whose result's size depends on data."""
+        self.dynamic: dict[str, int] = {}
+        """Names of the ops whose result's size depends on data, with the bound."""
+        self.dynamic_origins: list[Instruction] = []
         self._module, self._dearest, self._is_tf = module, dearest, framework == TENSORFLOW
         self._choices: dict[Array, int] = {}
         self._work: dict[str, int] = {}
-        self._constants: dict[str, int] = {}
+        self.constants: dict[str, int] = {}
         self._budget = MAX_INLINED_INSTRUCTIONS
         self._depth = 0
         parameters = [i for i in module.entry.instructions.values() if i.opcode == "parameter"]
@@ -74,7 +75,7 @@ class Trace:
         shapes = zip(module.entry.root.shape.arrays(), self.results, strict=False)
         self.unmade_result_bytes = sum(s.logical_bytes for s, array in shapes if array.is_static and not array.op)
         """Results that are one constant repeated, which no op of the trace makes."""
-        self.resident_bytes = sum(i.shape.logical_bytes for i in parameters) + sum(self._constants.values())
+        self.resident_bytes = sum(i.shape.logical_bytes for i in parameters) + sum(self.constants.values())
 
     def _run(self, name: str, arguments: dict[str, Held], call: Instruction | None, prefix: str, phase: int) -> Held:
         computation = self._module.computations[name]
@@ -93,13 +94,16 @@ class Trace:
                 result = self._fresh(instruction.shape, None, is_static=True)
                 if not instruction.shape.dimensions and not instruction.shape.is_tuple:
                     result.literal = instruction.literal
-                self._constants[instruction.name] = instruction.shape.logical_bytes
+                self.constants[instruction.name] = instruction.shape.logical_bytes
             elif opcode == "tuple":
                 result = operands
             elif not operands and opcode not in ("call", "iota", "custom-call", "rng"):
                 result = self._fresh(instruction.shape, None)
             elif opcode == "get-tuple-element":
                 result = _element(operands[0], int(re.sub(r"\D", "", instruction.attribute("index") or "")[:9] or 0))
+            elif opcode == "set-dimension-size" and instruction.shape.dynamic:
+                self.dynamic_origins.append(instruction)
+                result = operands[0]
             elif self._is_view(instruction, operands):
                 result = operands[0]
             elif opcode == "opt-barrier":
@@ -194,7 +198,7 @@ class Trace:
         size_bytes = shape.logical_bytes
         if shape.dynamic and op:
             self.unknowns.add("how much of a dynamic bound is used")
-            self.dynamic.add(op.name)
+            self.dynamic[op.name] = shape.dimensions[shape.dynamic[0]]
             for position in () if self._dearest else shape.dynamic:
                 size_bytes //= shape.dimensions[position] or 1
         array = Array(shape, size_bytes, op, is_static)

@@ -44,6 +44,10 @@ class Buffer:
         return self.allocation.kind == "temporary"
 
     @property
+    def slot(self) -> tuple[int, int, int]:
+        return self.allocation.number, self.value.offset_bytes, self.size_bytes
+
+    @property
     def is_copy(self) -> bool:
         return bool(self.merges) and not self.value.is_phi
 

@@ -68,6 +68,9 @@ class Join:
 
     def excess_bytes(self, buffers: Mapping[Buffer, int]) -> int:
         """Never more than the whole gap: XLA often keeps one op's result where eager mode keeps its neighbour's."""
+        return min(self.unmatched_bytes(buffers), self.gap_bytes)
+
+    def unmatched_bytes(self, buffers: Mapping[Buffer, int]) -> int:
         held = self._held.copy()
         excess = 0
         for buffer, size_bytes in buffers.items():
@@ -80,4 +83,4 @@ class Join:
                 held[key] -= 1
                 size_bytes -= min(logical_bytes, size_bytes)
             excess += size_bytes
-        return min(excess, self.gap_bytes)
+        return excess

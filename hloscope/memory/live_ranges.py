@@ -102,7 +102,7 @@ def _trim_aliases(buffers: list[Buffer]) -> None:
     """Values that share a slot while both are live are one buffer, which each hands on to the next."""
     slots: dict[tuple[int, int, int], list[Buffer]] = {}
     for buffer in buffers:
-        slots.setdefault((buffer.allocation.number, buffer.value.offset_bytes, buffer.size_bytes), []).append(buffer)
+        slots.setdefault(buffer.slot, []).append(buffer)
     for (_, _, size_bytes), sharing in slots.items():
         sharing.sort(key=lambda buffer: (buffer.start, buffer.end))
         for earlier, later in zip(sharing, sharing[1:], strict=False) if size_bytes else ():

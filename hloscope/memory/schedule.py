@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hloscope.model.hlo import Instruction, Module
+
+# backend_config={"known_trip_count":{"n":"8"}}
+_TRIP_COUNT = re.compile(r"known_trip_count\W+n\W+(\d{1,18})")
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,20 @@ class Schedule:
         """Where the instruction's work starts: for a conditional or a loop, in its first callee."""
         own = self.step_of.get(instruction.name, 0)
         return min((region.first for region in self.regions.get(instruction.name, ())), default=own)
+
+    def trips(self, loop: Instruction) -> int | None:
+        """XLA's own count, or else the constant that a counter is compared with, if that is the whole condition."""
+        if known := _TRIP_COUNT.search(loop.config + loop.attributes):
+            return int(known[1])
+        callees = loop.callees()
+        tests = self.module.computations[callees[0]].instructions.values() if self.module and callees else ()
+        ops = [op for instruction in tests for op in self.fused(instruction)]
+        bounds = [op.literal for op in ops if op.opcode == "constant"]
+        if [op.opcode for op in ops if op.opcode in ("compare", "and", "or", "call")] == ["compare"] and len(
+            bounds
+        ) == 1:
+            return int(bounds[0]) if bounds[0].isdecimal() and len(bounds[0]) < 19 else None
+        return None
 
     def fused(self, instruction: Instruction | None) -> list[Instruction]:
         return self.module.fused(instruction) if self.module and instruction else []

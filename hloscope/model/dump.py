@@ -22,3 +22,5 @@ class Dump:
     live_ranges: LiveRanges | None
     notes: tuple[str, ...] = ()
     """What is missing, and why."""
+    device: str | None = None
+    device_bytes: int | None = None

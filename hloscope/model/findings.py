@@ -41,3 +41,5 @@ class Finding:
     remedy: str
     op_names: tuple[str, ...] = ()
     """The culprits' op and layer names, which stand in where a dump has no source lines."""
+    docs: str = ""
+    """Where the manual has a tested example of the cause and its remedy."""

@@ -46,6 +46,10 @@ def read_as(size_bytes: int) -> str:
     return f"{format_bytes(size_bytes)} ({size_bytes:,} bytes)"
 
 
+def format_change(delta_bytes: int) -> str:
+    return "+" * (delta_bytes > 0) + format_bytes(delta_bytes)
+
+
 def format_range(low_bytes: int, high_bytes: int) -> str:
     low, high = format_bytes(low_bytes), format_bytes(high_bytes)
     return low if low == high else f"{low} to {high}"

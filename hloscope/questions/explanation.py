@@ -22,6 +22,7 @@ from hloscope.model.findings import Finding, LiveBuffer
 from hloscope.model.hlo import Instruction, Module
 from hloscope.model.names import TENSORFLOW, function_name, primitive, scope_path, short_module_name
 from hloscope.model.record import Record
+from hloscope.model.shapes import Shape
 from hloscope.model.units import format_bytes
 from hloscope.questions.footprint import Footprint, account
 
@@ -96,13 +97,10 @@ class Explanation:
     @cached_property
     def _measured(self) -> EagerSide | None:
         """Only for the function that was measured, and with this module's shapes: a last batch may be shorter."""
-        module = self.dump.unoptimised or self.dump.optimised
-        if module is None or self.record.function != function_name(self.dump.name):
+        if self.record.function != function_name(self.dump.name):
             return None
-        parameters = (i for i in module.entry.instructions.values() if i.opcode == "parameter")
-        own = {array.text for i in parameters for array in i.shape.arrays()}
         # XLA drops unused arguments and JAX narrows 64-bit ones, so the shapes need not all be there.
-        sizes = {text.partition("[")[2] for text in own}
+        sizes = {shape.text.partition("[")[2] for shape in self.arguments}
         scored = [
             (sum(1 if s.partition("[")[2] in sizes else -1 for s in set(shapes)), side)
             for shapes, side in self.record.eager
@@ -234,14 +232,20 @@ class Explanation:
             spans[self.diagnosis.cause_of(buffer) or "temporary"] += charged
         return {name: series(found, length) for name, found in spans.items() if found}
 
+    @cached_property
+    def arguments(self) -> list[Shape]:
+        """In order. For a sharded program they are the whole arrays, if the unoptimised module is there."""
+        module = self.dump.unoptimised or self.dump.optimised
+        parameters = [i for i in module.entry.instructions.values() if i.opcode == "parameter"] if module else []
+        return [array for i in sorted(parameters, key=lambda i: i.literal.zfill(10)) for array in i.shape.arrays()]
+
     @property
     def signature_bytes(self) -> tuple[int, int]:
         """Arguments and outputs, from the shapes in the HLO."""
-        module = self.dump.optimised or self.dump.unoptimised
-        if module is None:
-            return 0, 0
-        parameters = (i for i in module.entry.instructions.values() if i.opcode == "parameter")
-        return sum(i.shape.logical_bytes for i in parameters), module.entry.root.shape.logical_bytes
+        module = self.dump.unoptimised or self.dump.optimised
+        return sum(
+            shape.logical_bytes for shape in self.arguments
+        ), module.entry.root.shape.logical_bytes if module else 0
 
     @cached_property
     def largest_values(self) -> list[tuple[Value, str]]:

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hloscope.model.eager import Eager
 from hloscope.model.findings import Finding, LiveBuffer
 from hloscope.model.hlo import Source
 from hloscope.questions.explanation import Explanation
+
+if TYPE_CHECKING:
+    from hloscope.questions.diff import Change, Difference, ModulePair
+    from hloscope.questions.fit import FitAnswer
+    from hloscope.questions.levers import Lever
 
 SCHEMA = 1
 Json = dict[str, Any]
@@ -32,6 +38,31 @@ def buffer_json(buffer: LiveBuffer) -> Json:
 
 def eager_json(eager: Eager) -> Json:
     return vars(eager) | {"steps": [vars(step) | {"branches": list(step.branches)} for step in eager.steps]}
+
+
+def _with_sources(item: Lever | Change) -> Json:
+    return vars(item) | {"sources": [source_json(source) for source in item.sources]}
+
+
+def fit_json(answer: FitAnswer) -> Json:
+    levers = {"levers": list(map(_with_sources, answer.levers)), "plan": list(map(_with_sources, answer.plan))}
+    return {"schema": SCHEMA} | vars(answer) | levers | {"notes": list(answer.notes)}
+
+
+def diff_json(difference: Difference, modules: Sequence[ModulePair]) -> Json:
+    sides = {"before": difference.before, "after": difference.after}
+    return {
+        "schema": SCHEMA,
+        **{
+            k: {"path": e.dump.path, "module": e.dump.name, "allocated_bytes": e.allocated_bytes}
+            for k, e in sides.items()
+        },
+        "allocated_delta_bytes": difference.allocated_delta_bytes,
+        "changes": list(map(_with_sources, difference.changes)),
+        "buffers_came": list(map(buffer_json, difference.came)),
+        "buffers_went": list(map(buffer_json, difference.went)),
+        "modules": list(map(asdict, modules)),
+    }
 
 
 def other_spaces_json(explanation: Explanation) -> list[dict[str, int]]:

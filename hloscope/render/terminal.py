@@ -105,7 +105,7 @@ def finding_parts(
         figures = [f"holds {format_bytes(finding.bytes)}", words.excess(finding)]
         figures.append(f"the remedy saves about {format_bytes(finding.saving_bytes)} (predicted)")
         if not finding.saving_bytes:
-            figures[-1] = "the remedy alone saves nothing, since another step needs as much"
+            figures[-1] = "the remedy alone does not lower this program's peak"
         yield line(", ".join(filter(None, figures)), "bold", indent=3)
     for source in finding.sources[:2]:
         quoted = source_text.quote(source) if source_text else None
@@ -118,7 +118,13 @@ def finding_parts(
     elif scopes := words.scopes_of(finding):
         yield line(f"in {scopes}", "cyan", indent=3)
     yield line(finding.summary, indent=3)
-    yield Padding(Text.assemble(("Remedy: ", "bold green"), printable(finding.remedy)), (0, 0, 0, 3), expand=False)
+    yield Padding(
+        Text.assemble(
+            ("Remedy: ", "bold green"), printable(finding.remedy), (f" See {finding.docs}" * bool(finding.docs), "dim")
+        ),
+        (0, 0, 0, 3),
+        expand=False,
+    )
 
 
 def _figures(explanation: Explanation) -> Iterator[RenderableType]:

@@ -5,12 +5,16 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from hloscope.model.findings import Finding, LiveBuffer
 from hloscope.model.names import scope_path
-from hloscope.model.units import counted, format_bytes, format_range
+from hloscope.model.units import counted, format_bytes, format_change, format_range
 from hloscope.questions.explanation import Explanation
 from hloscope.questions.footprint import Footprint
+
+if TYPE_CHECKING:
+    from hloscope.questions.diff import Change, Difference
 
 CAUSE_TITLES = {
     "cond_residuals": "Conditionals keep values for the backward pass",
@@ -19,6 +23,21 @@ CAUSE_TITLES = {
     "cond_as_select": "vmap computes every branch",
     "fusion_fan_in": "A fusion needs all its terms at once",
     "fusion_fan_out": "A fusion writes its results too early",
+    "merged_recompute": "Repeated work is done once and kept",
+    "early_schedule": "Values are computed long before their use",
+    "loop_residuals": "A loop stacks values for the backward pass",
+    "loop_copy": "A loop copies its state on every trip",
+    "dynamic_bound": "A data-dependent size is compiled at its bound",
+    "saved_activations": "Activations wait for the backward pass",
+    "large_intermediate": "One intermediate dwarfs its inputs and outputs",
+    "missing_donation": "Outputs do not reuse their arguments' memory",
+    "large_constant": "A captured array is baked in",
+    "workspace": "A library takes a large workspace",
+    "padding": "Small dimensions are padded to whole tiles",
+    "gathered": "A sharded value is gathered whole",
+    "fragmentation": "Gaps in the heap",
+    "sequential_loop": "Many trips of tiny kernels leave the device idle",
+    "recompiled": "One function is compiled for many shapes",
 }
 KIND_TITLES = {"argument": "arguments", "output": "outputs", "constant": "constants", "temporary": "temporaries"}
 
@@ -51,6 +70,20 @@ def headline(explanation: Explanation) -> str:
     if explanation.verdict == "depends":
         return f"{need}: up to {_times(allocated, low)} what eager mode needs ({figure})."
     return f"{need}. Compiling is not to blame: eager mode needs {figure}."
+
+
+def diff_headline(difference: Difference) -> str:
+    old, new = (side.evidence.timeline.allocated_bytes for side in (difference.before, difference.after))
+    if old == new:
+        return f"{'No change in total' if difference.changes else 'No change'}: both allocate {format_bytes(old)}."
+    share = f", {new / old - 1:+.0%}" if old else ""
+    return f"B allocates {format_bytes(new)} where A allocates {format_bytes(old)} ({format_change(new - old)}{share})."
+
+
+def change_title(change: Change) -> str:
+    if change.cause:
+        return f"{CAUSE_TITLES[change.cause]} [{change.cause}]"
+    return "other " * (change.what == "temporary") + KIND_TITLES.get(change.what, change.what)
 
 
 def caveat(explanation: Explanation) -> str:

@@ -1,0 +1,46 @@
+"""Finds the batch among a function's arguments, and changes its size without allocating anything."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from hloscope.model.errors import HloscopeError
+from hloscope.model.names import JAX
+
+
+def batched_arguments(args: Sequence[Any], positions: Sequence[int] | None) -> tuple[int | None, list[int]]:
+    """The batch size, and the positions of the arguments whose arrays all start with it."""
+    leading = [{int(leaf.shape[0]) if len(leaf.shape) else None for leaf in _arrays(arg)} for arg in args]
+    sizes = [next(iter(found)) if len(found) == 1 else None for found in leading]
+    if positions is not None:
+        chosen = {sizes[at] if -len(args) <= at < len(args) else None for at in positions}
+        if len(chosen) != 1 or None in chosen:
+            raise HloscopeError("batch_args must give positions of arguments whose arrays share their first dimension.")
+        return chosen.pop(), [at % len(args) for at in positions]
+    bare = [size for size, arg in zip(sizes, args, strict=True) if size and hasattr(arg, "shape")]
+    batch = next(reversed(bare or [size for size in sizes if size]), None)
+    return batch, [at for at, size in enumerate(sizes) if size == batch]
+
+
+def with_batch(args: Sequence[Any], positions: Sequence[int], batch: int, framework: str | None) -> list[Any]:
+    def resized(leaf: Any) -> Any:
+        if not hasattr(leaf, "shape"):
+            return leaf
+        shape = (batch, *leaf.shape[1:])
+        if framework != JAX:
+            return sys.modules["tensorflow"].TensorSpec(shape, leaf.dtype)
+        sharding = getattr(leaf, "sharding", None)
+        is_sharded = sharding is not None and len(sharding.device_set) > 1
+        return sys.modules["jax"].ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding if is_sharded else None)
+
+    each = sys.modules["jax"].tree_util.tree_map if framework == JAX else sys.modules["tensorflow"].nest.map_structure
+    return [each(resized, arg) if at in positions else arg for at, arg in enumerate(args)]
+
+
+def _arrays(arg: Any) -> list[Any]:
+    flatten = (
+        sys.modules["jax"].tree_util.tree_leaves if "jax" in sys.modules else sys.modules["tensorflow"].nest.flatten
+    )
+    return [leaf for leaf in flatten(arg) if hasattr(leaf, "shape")]

@@ -1,0 +1,104 @@
+"""A roofline estimate of time: a kernel takes as long as its arithmetic or its memory traffic, whichever is more."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable
+
+from hloscope.memory.timeline import Timeline
+from hloscope.model.devices import Device
+from hloscope.model.hlo import Instruction, split_operand
+from hloscope.model.shapes import Shape
+
+# What real kernels reach of the makers' figures.
+_MATH_EFFICIENCY, _MEMORY_EFFICIENCY, _LINK_EFFICIENCY = 0.65, 0.85, 0.8
+_LAUNCH_SECONDS = 3e-6
+# "lhs_contracting_dimensions":["1"]
+_GEMM_CONTRACTING = re.compile(r'"lhs_contracting_dimensions":\[([^\]]*)\]')
+# dim_labels=b01f_o01i->b01f
+_KERNEL_LABELS = re.compile(r"dim_labels=\w*?_(\w+)->")
+
+
+class TimeModel:
+    def __init__(self, timeline: Timeline, device: Device) -> None:
+        self._timeline, self._device = timeline, device
+        schedule = timeline.schedule
+        self._seconds = [0.0] * len(timeline.live_bytes)
+        for step in timeline.flow.inputs:
+            if instruction := schedule.steps[step]:
+                self._seconds[step] = self._kernel_seconds(step, instruction)
+        # Inner constructs come first. Only a conditional's slowest branch counts, and a loop counts for every trip.
+        for regions in sorted(schedule.regions.values(), key=lambda found: found[-1].last):
+            spans = [range(region.first, region.last + 1) for region in regions]
+            slowest = max(spans, key=self.of_steps)
+            for span in spans:
+                factor = (
+                    schedule.trips(regions[0].owner) or 1 if regions[0].owner.opcode == "while" else span is slowest
+                )
+                for step in span:
+                    self._seconds[step] *= factor
+
+    @property
+    def total_seconds(self) -> float:
+        return sum(self._seconds)
+
+    def of_steps(self, steps: Iterable[int]) -> float:
+        return sum(self._seconds[step] for step in steps)
+
+    def of_traffic(self, size_bytes: float) -> float:
+        return size_bytes / (self._device.memory_gb_per_second * 1e9 * _MEMORY_EFFICIENCY)
+
+    def of_offloading(self, size_bytes: int) -> float | None:
+        """There and back, with none of it hidden behind other work."""
+        link = self._device.host_gb_per_second
+        return 2 * size_bytes / (link * 1e9 * _LINK_EFFICIENCY) if link else None
+
+    def _kernel_seconds(self, step: int, instruction: Instruction) -> float:
+        flow = self._timeline.flow
+        touched = [*flow.inputs[step], *flow.results.get(instruction.name, {}).values()]
+        ops = self._timeline.schedule.fused(instruction)
+        sizes = [buffer.size_bytes for buffer in touched if not buffer.is_workspace]
+        for op in ops:
+            # A kernel that reads or writes one slice does not touch the rest.
+            if op.opcode in ("dynamic-slice", "dynamic-update-slice", "gather") and len(op.operands) > 1:
+                whole = self._operand(op, 0).logical_bytes
+                part = (self._operand(op, 1) if op.opcode == "dynamic-update-slice" else op.shape).logical_bytes
+                sizes = [min(part, size) if size == whole else size for size in sizes]
+        math_seconds = sum(self._math_seconds(op) for op in ops)
+        return max(math_seconds, self.of_traffic(sum(sizes)), _LAUNCH_SECONDS if sizes else 0.0)
+
+    def _math_seconds(self, op: Instruction) -> float:
+        if op.opcode not in ("dot", "convolution", "custom-call") or len(op.operands) < 2:
+            return 0.0
+        result, left, right = next(op.shape.arrays(), op.shape), self._operand(op, 0), self._operand(op, 1)
+        if labels := _KERNEL_LABELS.search(op.attributes):
+            target = op.attribute("custom_call_target") or ""
+            # cuDNN's backward calls do the forward call's work, with the roles of their arrays changed.
+            output, kernel = (
+                (right, result)
+                if "BackwardFilter" in target
+                else (left, right)
+                if "BackwardInput" in target
+                else (result, right)
+            )
+            features = dict(zip(labels[1], kernel.dimensions, strict=False)).get("o", 1)
+            products = math.prod(output.dimensions) * math.prod(kernel.dimensions) / max(features, 1)
+        else:
+            in_config = _GEMM_CONTRACTING.search(op.config + op.attributes)
+            listed = op.attribute("lhs_contracting_dims") or (in_config[1] if in_config else None)
+            if listed is None and "matmul" not in op.attributes:
+                return 0.0
+            positions = (
+                [int(number) for number in re.findall(r"\d{1,3}", listed)] if listed else [len(left.dimensions) - 1]
+            )
+            depth = math.prod(size for at, size in enumerate(left.dimensions) if at in positions)
+            products = math.prod(result.dimensions) * depth
+        device = self._device
+        teraflops = device.single_teraflops if left.element_type in ("f32", "f64", "c64") else device.half_teraflops
+        return 2 * products / (teraflops * 1e12 * _MATH_EFFICIENCY)
+
+    def _operand(self, op: Instruction, position: int) -> Shape:
+        module = self._timeline.schedule.module
+        name, index = split_operand(op.operands[position])
+        return (module and module.computations[op.computation].instructions[name].shape.at(index)) or op.shape

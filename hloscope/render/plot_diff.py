@@ -1,0 +1,32 @@
+"""Two compiled timelines in one plot."""
+
+from __future__ import annotations
+
+from hloscope.model.units import format_bytes
+from hloscope.questions.diff import Difference
+from hloscope.render import words
+from hloscope.render.palette import FINDING_COLORS
+from hloscope.render.plot import Plot, literal, thinned, unit_for
+
+
+def plot_difference(difference: Difference) -> Plot:
+    timelines = [side.evidence.timeline for side in (difference.before, difference.after)]
+    top_bytes = max(1, *(timeline.allocated_bytes for timeline in timelines))
+    unit, unit_name = unit_for(top_bytes)
+    figure = Plot(figsize=(10, 5), layout="constrained")
+    axes = figure.subplots()
+    for name, timeline, color, hatch in zip("AB", timelines, (FINDING_COLORS[0], "#0072b2"), ("//", None), strict=True):
+        steps, length = thinned(timeline.live_bytes), len(timeline.live_bytes)
+        edges = [100 * step / length for step in (0, *steps[1:], length)]
+        heights = [timeline.live_bytes[step] / unit for step in steps]
+        label = f"{name}: live bytes; dashed, the {format_bytes(timeline.allocated_bytes)} allocated"
+        axes.stairs(
+            heights, edges, fill=True, facecolor=f"{color}50", edgecolor=color, linewidth=1, hatch=hatch, label=label
+        )
+        axes.axhline(timeline.allocated_bytes / unit, color=color, linestyle="--", linewidth=1)
+    axes.set(xlim=(0, 100), ylim=(0, 1.08 * top_bytes / unit), ylabel=f"device memory ({unit_name})")
+    axes.set_xlabel("step of each schedule (% of its length, not time)")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(literal(words.diff_headline(difference)), fontsize=12, fontweight="bold")
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    return figure
