@@ -42,30 +42,27 @@ def blocks(lever):
         names_which_can_be_saved=[], names_which_can_be_offloaded=["h"], offload_src="device", offload_dst="pinned_host"
     )
 
-    def block(x, up, down):
+    def block(x, weights):
+        up, down = weights
         if lever == "half_precision":
             up, down = up.astype(jnp.bfloat16), down.astype(jnp.bfloat16)
         h = checkpoint_name(x.astype(up.dtype) @ up, "h")
-        return x + checkpoint_name(jnp.sin(h), "h") @ down
+        return x + checkpoint_name(jnp.sin(h), "h") @ down, None
 
     wrapped = {"recompute": jax.checkpoint(block), "offload": jax.checkpoint(block, policy=policy)}.get(lever, block)
 
     def loss(ws, x):
-        for up, down in ws:
-            x = wrapped(x, up, down)
-        return jnp.mean(x**2)
+        return jnp.mean(jax.lax.scan(wrapped, x, ws)[0] ** 2)
 
     f32 = jax_cases.f32
-    return jax.grad(loss), ([(f32(1024, 4096), f32(4096, 1024))] * 8, f32(16384, 1024))
+    return jax.grad(loss), ((f32(8, 1024, 4096), f32(8, 4096, 1024)), f32(16384, 1024))
 
 
 def times():
     fn, shapes = blocks(None)
     answer = hloscope.fit(hloscope.analyze(fn, *shapes), budget="1GiB")
     base = milliseconds(fn, shapes)
-    print(
-        f"blocks: {answer.allocated_bytes >> 20} MiB, estimated {1000 * answer.step_seconds:.1f} ms, measured {base:.1f}"
-    )
+    print(f"blocks: estimated {1000 * answer.step_seconds:.1f} ms, measured {base:.1f}")
     for lever in answer.levers[:3]:
         fn, shapes = blocks(lever.lever)
         saved = answer.allocated_bytes - hloscope.analyze(fn, *shapes).allocated_bytes

@@ -6,10 +6,8 @@ from samples import EXPECTED, SAMPLES, file_of, having, replace_in
 
 import hloscope
 
-BLAMED = [name for name in having("cause") if EXPECTED[name]["cause"].startswith(("cond_", "fusion_"))]
 
-
-@pytest.mark.parametrize("name", BLAMED)
+@pytest.mark.parametrize("name", having("cause"))
 def test_first_finding_names_the_cause_line_and_saving(name):
     expected, first = EXPECTED[name], hloscope.load(SAMPLES / name).findings[0]
     assert first.cause == expected["cause"]
@@ -40,6 +38,11 @@ def test_verdict(name, verdict):
 def test_excess_explains_most_of_the_measured_gap(name):
     gap = EXPECTED[name]["allocated_bytes"] - EXPECTED[name]["measured_eager_bytes"]
     assert 0.8 * gap <= hloscope.load(SAMPLES / name).findings[0].excess_bytes <= 1.01 * gap
+
+
+def test_a_healthy_program_says_so(cli):
+    assert hloscope.load(SAMPLES / "gpu_healthy").findings == []
+    assert "healthy" in cli("explain", SAMPLES / "gpu_healthy").out.split("\n", 1)[1]
 
 
 def test_sharded_program_gets_no_estimate_and_the_reason():

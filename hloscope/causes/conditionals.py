@@ -23,13 +23,13 @@ def cond_residuals(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
             continue
         results = evidence.timeline.flow.results.get(conditional.name, {}).values()
         waiting = [result for result in results if _waits_for_backward(evidence, conditional, result)]
-        if not any(evidence.attribution.is_fill(b) for result in waiting for b in lineage(result)):
-            continue
+        filled = [result for result in waiting if any(map(evidence.attribution.is_fill, lineage(result)))]
         inside = evidence.timeline.schedule.first_step(conditional)
-        origins = [evidence.attribution.producer(result) for result in waiting]
+        origins = map(evidence.attribution.producer, filled)
         computed = [b for b in origins if b.start >= inside and not evidence.attribution.is_fill(b)]
+        # One that is checkpointed already keeps only its inputs, or is itself the recomputation.
         if all(buffer.after_forward for buffer in computed):
-            continue  # checkpointed already: it keeps only its inputs, or is itself the recomputation
+            continue
         family = {b for result in waiting for b in (*lineage(result), *descent(result)) if b.start >= inside}
         if members := [b for b in free if b in family and b in available]:
             available.difference_update(members)

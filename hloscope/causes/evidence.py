@@ -12,6 +12,7 @@ from hloscope.memory.flow import Buffer, descent
 from hloscope.memory.sources import Attribution
 from hloscope.memory.timeline import Span, Timeline
 from hloscope.model.hlo import Instruction, Source
+from hloscope.model.names import primitive
 from hloscope.model.units import KIB, counted
 
 MIN_SHARE, MIN_BYTES = 0.05, 64 * KIB
@@ -72,6 +73,18 @@ class Evidence:
         steps = self.timeline.schedule.steps
         uses = {use for b in family for use in b.uses} - copies
         return sorted(use for use in uses if (i := steps[use]) and not i.opcode.startswith("copy"))
+
+    def merged_parts(self, buffer: Buffer, reader: Instruction | None) -> int:
+        """How many of the user's matmuls a reader takes out of this buffer, or 0.
+
+        On a GPU, XLA merges matmuls that share an operand into a wide one, and the slices keep the matmul's name.
+        """
+        name = primitive(buffer.op_name)
+        if not name.startswith(("dot_general", "MatMul", "matmul")):
+            return 0
+        ops = self.timeline.schedule.fused(reader)
+        parts = [op.shape.logical_bytes for op in ops if op.opcode == "slice" and primitive(op.op_name) == name]
+        return min(len(parts), buffer.size_bytes // max(*parts, 1)) if parts else 0
 
     def step_of(self, instruction: Instruction) -> int:
         return self.timeline.schedule.step_of.get(instruction.name, 0)

@@ -22,9 +22,10 @@ Group = list[tuple[Instruction, list[Buffer]]]
 def fusion_fan_in(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
     timeline, available = evidence.timeline, set(free)
     groups: dict[Source | None, Group] = {}
+    least_operands = 1 if evidence.backend == "gpu" else _MANY_OPERANDS
     for step, read in timeline.flow.inputs.items():
         fusion = timeline.schedule.steps[step]
-        if len(read) < _MANY_OPERANDS or fusion is None or fusion.opcode not in ("fusion", "custom-call"):
+        if len(read) < least_operands or fusion is None or fusion.opcode not in ("fusion", "custom-call"):
             continue
         # Operands that the fusion is the last to read. One may lie in the buffer of a later output.
         dying = [b for b in read if b.uses[-1] == step and b.end <= step + 1 and (b in available or not b.is_temporary)]
@@ -32,9 +33,12 @@ def fusion_fan_in(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
             [b for b in dying if b.instruction and b.instruction.opcode not in ("parameter", "constant")]
         )
         own = [buffer for buffer in terms if buffer in available]
-        if len(terms) < _MANY_OPERANDS or not own or len({buffer.start for buffer in terms}) == 1:
+        if not own:
             continue
-        if combining := _combining_ops(evidence, fusion, len(terms)):
+        count = _term_count(evidence, fusion, terms)
+        if count < _MANY_OPERANDS or (count == len(terms) and len({buffer.start for buffer in terms}) == 1):
+            continue
+        if combining := _combining_ops(evidence, fusion, count):
             source = evidence.attribution.common_source(combining) or evidence.source_of(fusion)
             groups.setdefault(source, []).append((fusion, terms))
     for source, group in groups.items():
@@ -54,6 +58,10 @@ def fusion_fan_out(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
             groups.setdefault(evidence.attribution.source(own[0]), []).append((fusion, own))
     for source, group in groups.items():
         yield _fan_out(evidence, source, group)
+
+
+def _term_count(evidence: Evidence, fusion: Instruction, operands: list[Buffer]) -> int:
+    return sum(max(evidence.merged_parts(buffer, fusion), 1) for buffer in operands)
 
 
 def _comparable(buffers: list[Buffer]) -> list[Buffer]:
@@ -85,9 +93,9 @@ def _fan_in(evidence: Evidence, source: Source | None, group: Group) -> Suspect:
     buffers = [buffer for _, terms in group for buffer in terms if buffer.is_temporary]
 
     def describe(held: dict[Buffer, int]) -> str:
-        widest = max(len(terms) for _, terms in group)
+        widest = max(_term_count(evidence, fusion, terms) for fusion, terms in group)
         return (
-            f"XLA fused a chain of ops into one kernel that needs {widest} operands at once, so each term waits for "
+            f"XLA fused a chain of ops into one kernel that needs {widest} terms at once, so each term waits for "
             f"the last ({inventory(held)}). Op by op, each term is consumed as soon as it is made."
         )
 
@@ -95,9 +103,13 @@ def _fan_in(evidence: Evidence, source: Source | None, group: Group) -> Suspect:
         edits = []
         for fusion, terms in group:
             ordered = sorted(terms, key=lambda buffer: buffer.start)
-            for term, following in zip(ordered, ordered[1:], strict=False):
-                edits += release(timeline, term, following.start)
-            edits.append((ordered[1].start, evidence.step_of(fusion), max(term.size_bytes for term in terms)))
+            parts = {term: max(evidence.merged_parts(term, fusion), 1) for term in terms}
+            for term, following in zip(ordered, [*ordered[1:], None], strict=True):
+                last = following.start - 1 if following else term.end
+                edits += release(timeline, term)
+                edits += [(term.start, last, term.size_bytes // parts[term])] * term.is_temporary
+            total_bytes = max(term.size_bytes // parts[term] for term in terms)
+            edits.append((ordered[min(1, len(ordered) - 1)].start, evidence.step_of(fusion), total_bytes))
         return edits
 
     return Suspect("fusion_fan_in", buffers, [fusion for fusion, _ in group], describe, edit, [source])

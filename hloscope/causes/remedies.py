@@ -10,7 +10,8 @@ _TF_RANDOM = (
 )
 _TF_BARRIER = "tensorflow.compiler.tf2xla.python.xla.optimization_barrier"
 _JAX_CPU_BARRIER = (
-    " On CPU, JAX up to 0.10 removes barriers early unless XLA_FLAGS has --xla_disable_hlo_passes=cse_barrier_expander."
+    " On CPU, JAX up to 0.10 drops barriers, also a checkpoint's, unless XLA_FLAGS has "
+    "--xla_disable_hlo_passes=cse_barrier_expander."
 )
 
 
@@ -95,7 +96,7 @@ _REMEDIES: dict[str, tuple[str, str]] = {
         "Wrap each repeated block in tf.recompute_grad (or keras.remat). " + _TF_RANDOM,
     ),
     "saved_activations/checkpointed": _both(
-        "Most of this program is checkpointed already. Put jax.checkpoint around what is not, or around several "
+        "Most of this program is checkpointed already. Put jax.checkpoint around the rest, or around several "
         "blocks together. `hloscope fit` weighs offloading and half precision."
     ),
     "large_intermediate": (
@@ -105,7 +106,7 @@ _REMEDIES: dict[str, tuple[str, str]] = {
     ),
     "missing_donation": (
         "If the caller no longer needs those arguments, donate them: jax.jit(step, donate_argnums=...).",
-        "Keep that state in a tf.Variable and assign to it, which XLA does in place, instead of returning a new tensor.",
+        "Keep that state in a tf.Variable and assign to it, which XLA does in place, instead of returning it.",
     ),
     "large_constant": (
         "Pass the array as an argument instead of closing over it.",
@@ -140,7 +141,7 @@ _REMEDIES: dict[str, tuple[str, str]] = {
 
 def remedy_for(cause: str, framework: str | None, *, variant: str = "", backend: str | None = None) -> str:
     for_jax, for_tensorflow = _REMEDIES.get(f"{cause}/{variant}") or _REMEDIES[cause]
-    if backend == "cpu" and "optimization_barrier" in for_jax:
+    if backend == "cpu" and ("optimization_barrier" in for_jax or (cause, variant) == ("saved_activations", "")):
         for_jax += _JAX_CPU_BARRIER
     if variant == "random":
         for_tensorflow = for_tensorflow.replace(_TF_RANDOM, f"WARNING: this code draws random numbers. {_TF_RANDOM}")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from hloscope.causes.evidence import Evidence, Suspect, inventory
 from hloscope.memory.flow import Buffer
-from hloscope.memory.replay import release, release_while_idle
+from hloscope.memory.replay import release, release_while_idle, shrink
 from hloscope.memory.timeline import Span
 from hloscope.model.hlo import Source
 from hloscope.model.names import primitive
@@ -21,6 +21,8 @@ def merged_recompute(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect
         return
     attribution = evidence.attribution
     kept = [b for b in shared if (attribution.op_name(b), attribution.source(b), b.size_bytes) in estimate.repeated]
+    # What is made only to make them goes with them.
+    precursors = [b for buffer in kept for b in timeline.flow.inputs.get(buffer.start, ()) if len(b.uses) == 1]
     if kept:
         yield Suspect(
             "merged_recompute",
@@ -30,7 +32,7 @@ def merged_recompute(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect
                 f"The program computes these values again when it needs them. XLA saw that the work is the same, does "
                 f"it once, and keeps the results ({inventory(held)})."
             ),
-            lambda: [span for buffer in kept for span in release_while_idle(timeline, buffer)],
+            lambda: [span for buffer in kept + precursors for span in release_while_idle(timeline, buffer)],
         )
 
 
@@ -46,6 +48,24 @@ def early_schedule(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
         ):
             place = evidence.attribution.source(buffer) or primitive(buffer.op_name).rstrip("_0123456789")
             groups.setdefault((place, buffer.value.shape.text), []).append(buffer)
+    steps = timeline.schedule.steps
+    merged = {
+        buffer: parts
+        for buffer in free
+        if buffer in timeline.at_peak and len(buffer.uses) > 1 and not buffer.after_forward
+        if (parts := sum(evidence.merged_parts(buffer, steps[use]) > 0 for use in buffer.uses)) > 1
+    }
+    if sum(merged.values()) >= _MANY_EARLY:
+        yield Suspect(
+            "early_schedule",
+            list(merged),
+            evidence.producers(merged),
+            lambda held: (
+                f"XLA merged matmuls that share an operand into wider ones ({inventory(held)}), so all their results "
+                "are computed long before most are used."
+            ),
+            lambda: [span for buffer, parts in merged.items() for span in shrink(timeline, [buffer], 1 / parts)],
+        )
     for group in groups.values():
         # Values that one op reads together cannot be made one at a time.
         if len({buffer.uses[0] for buffer in group}) >= _MANY_EARLY:

@@ -104,17 +104,19 @@ def workspace(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
 
 def large_intermediate(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
     timeline, available = evidence.timeline, set(free)
-    alike: dict[tuple[Source | None, int], list[Buffer]] = {}
+    alike: dict[Source | None, list[Buffer]] = {}
     for buffer in sorted((b for b in free if b in timeline.at_peak), key=lambda b: -b.size_bytes)[:8]:
+        if buffer.is_workspace or not evidence.is_notable([buffer]):
+            continue
         if buffer in available and (bulge := _bulge(evidence, buffer)):
-            key = (evidence.attribution.source(buffer), buffer.size_bytes)
-            alike.setdefault(key, []).extend(b for b in bulge if b in available)
+            alike.setdefault(evidence.attribution.source(buffer), []).extend(b for b in bulge if b in available)
             available -= bulge
-    for (source, size_bytes), found in alike.items():
+    for source, found in alike.items():
         # The same line makes the same intermediate in other layers too, and the remedy reaches those as well.
-        others = (b for b in free if b.size_bytes == size_bytes and b in available and b not in timeline.at_peak)
+        sizes = {buffer.size_bytes for buffer in found}
+        others = (b for b in free if b.size_bytes in sizes and b in available and b not in timeline.at_peak)
         twins = [buffer for buffer in others if evidence.attribution.source(buffer) == source]
-        yield _intermediate(evidence, sorted(found + twins, key=lambda buffer: buffer.start))
+        yield _intermediate(evidence, sorted(found + twins, key=lambda buffer: (buffer.start, buffer.value.name)))
 
 
 def _bulge(evidence: Evidence, buffer: Buffer) -> set[Buffer]:

@@ -35,7 +35,8 @@ _NAMES = {
     "fragmentation": "repack",
 }
 _OFFLOAD = (
-    "Name the values with jax.ad_checkpoint.checkpoint_name, and checkpoint with the policy "
+    "Make the blocks trips of a lax.scan: in an unrolled loop XLA kept the values on the device. Name the values with "
+    "jax.ad_checkpoint.checkpoint_name, and checkpoint the body with the policy "
     "save_and_offload_only_these_names(..., offload_src='device', offload_dst='pinned_host')."
 )
 _HALF = "Run this block in bfloat16 (in Keras, the mixed_bfloat16 policy). This changes the results."

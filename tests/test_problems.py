@@ -1,0 +1,88 @@
+"""Every example of docs/problems.md that a CPU can show: the cause is named, and the fix works and changes nothing."""
+
+import jax
+import numpy
+import pytest
+import tensorflow as tf
+from problem_examples import PAGE, examples
+
+import hloscope
+from hloscope.causes.remedies import remedy_for
+from hloscope.render.words import CAUSE_TITLES
+
+KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+NEEDS_BARRIERS = ("merged_recompute", "saved_activations")
+
+
+def compiled(example, fixed):
+    fn, *args = example.build(fixed)
+    if example.framework == "TensorFlow":
+        return tf.function(fn, jit_compile=True, autograph=False), args
+    return (jax.jit(fn, compiler_options=KEEP_BARRIERS) if example.cause in NEEDS_BARRIERS else fn), args
+
+
+def results(fn, args):
+    """What it returns, or else the variables that it updates."""
+    if hasattr(fn, "python_function") and fn.get_concrete_function(*args).structured_outputs is None:
+        fn(*args)
+        return [variable.numpy() for variable in fn.get_concrete_function(*args).variables]
+    leaves = jax.tree.leaves(
+        fn(*args) if hasattr(fn, "python_function") or hasattr(fn, "lower") else jax.jit(fn)(*args)
+    )
+    return [
+        numpy.asarray(tf.convert_to_tensor(leaf) if isinstance(leaf, tf.IndexedSlices) else leaf) for leaf in leaves
+    ]
+
+
+@pytest.mark.parametrize("example", examples(), ids=str)
+def test_fix_lowers_the_bytes_and_keeps_the_results(example):
+    if example.needs == "up to 0.11" and jax.__version_info__ >= (0, 12):
+        pytest.skip("this JAX passes captured arrays as arguments by itself")
+    problem, fixed = compiled(example, False), compiled(example, True)
+    for old, new in zip(results(*problem), results(*fixed), strict=True):
+        numpy.testing.assert_allclose(new, old, atol=2e-3 * numpy.abs(old).max())
+    if example.needs in ("on a GPU", "on a TPU"):
+        return  # a CPU shows only that the results agree
+    before, after = (hloscope.analyze(fn, *args) for fn, args in (problem, fixed))
+    assert example.cause in [finding.cause for finding in before.findings]
+    if example.cause == "large_constant":
+        assert after.allocated_by_kind["constant"] < before.allocated_by_kind["constant"] / 100
+    elif example.cause == "sequential_loop":
+        assert after.findings == []
+    else:
+        assert after.allocated_bytes < 0.9 * before.allocated_bytes
+
+
+@pytest.mark.parametrize("cause", CAUSE_TITLES)
+def test_every_cause_has_a_section_and_remedies(cause):
+    assert f"\n## {cause}\n" in PAGE.read_text()
+    assert "jax." not in remedy_for(cause, "tensorflow") and "tf." not in remedy_for(cause, "jax")
+
+
+def tf_gradient(loss, weight):
+    def step():
+        with tf.GradientTape() as tape:
+            value = loss(tf.convert_to_tensor(weight))
+        return tape.gradient(value, weight)
+
+    return tf.function(step, jit_compile=True, autograph=False)
+
+
+def test_tensorflow_training_loop_with_a_checkpointed_body_and_stateless_dropout():
+    weights, x = tf.Variable(tf.random.stateless_normal([12, 64, 64], [1, 2]) / 8), tf.ones([4096, 64])
+
+    def term(x, w, seed):
+        return tf.nn.experimental.stateless_dropout(tf.sin(tf.tanh(x @ w) @ w), 0.5, seed)
+
+    def unrolled(ws):
+        return tf.reduce_sum(sum(term(x * ws[0, 0, 0], ws[i], tf.constant([i, 7])) for i in range(12)) ** 2)
+
+    def looped(ws):
+        def body(i, total):
+            return i + 1, total + tf.recompute_grad(lambda x, w: term(x, w, tf.stack([i, 7])))(x * ws[0, 0, 0], ws[i])
+
+        return tf.reduce_sum(tf.while_loop(lambda i, _: i < 12, body, (0, 0 * x), maximum_iterations=12)[1] ** 2)
+
+    plain, fixed = tf_gradient(unrolled, weights), tf_gradient(looped, weights)
+    numpy.testing.assert_allclose(fixed(), plain(), atol=1e-3 * numpy.abs(plain()).max())
+    assert hloscope.analyze(fixed).allocated_bytes < hloscope.analyze(plain).allocated_bytes
