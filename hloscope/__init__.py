@@ -8,17 +8,17 @@ TYPE_CHECKING = False  # importing `typing` would double the start-up time of `h
 if TYPE_CHECKING:
     from hloscope.api.analysis import Analysis, load
     from hloscope.api.diffing import diff
+    from hloscope.api.finding import Finding
     from hloscope.api.fitting import fit, trials
     from hloscope.api.functions import analyze, capture, compare
     from hloscope.model.errors import HloscopeError
-    from hloscope.model.findings import Finding
 
 __version__ = "0.1.0"
 __all__ = ["Analysis", "Finding", "HloscopeError", "analyze", "capture", "compare", "diff", "fit", "load", "trials"]
 
 _HOMES = {
     "Analysis": "api.analysis",
-    "Finding": "model.findings",
+    "Finding": "api.finding",
     "HloscopeError": "model.errors",
     "analyze": "api.functions",
     "capture": "api.functions",
@@ -41,6 +41,13 @@ def __getattr__(name: str) -> object:
     from importlib import import_module
 
     return getattr(import_module(f"hloscope.{_HOMES[name]}"), name)
+
+
+def load_ipython_extension(shell: object) -> None:
+    """Called by `%load_ext hloscope`."""
+    from hloscope.api.magic import register
+
+    register(shell)
 
 
 def __dir__() -> list[str]:

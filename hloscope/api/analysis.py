@@ -7,14 +7,16 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from hloscope.api.finding import Finding, presentable
 from hloscope.dumps.files import ModuleFiles
 from hloscope.dumps.find import find_modules, largest, matching
+from hloscope.dumps.output import write_atomically
 from hloscope.dumps.read import read_dump
 from hloscope.dumps.record import read_record, save_module
 from hloscope.dumps.source_text import SourceText
 from hloscope.model.dump import Dump
 from hloscope.model.eager import Eager
-from hloscope.model.findings import Finding, LiveBuffer
+from hloscope.model.findings import LiveBuffer
 from hloscope.questions.explanation import Explanation
 from hloscope.questions.footprint import Footprint
 from hloscope.render.json import SCHEMA, explanation_json, other_spaces_json
@@ -55,7 +57,7 @@ class Analysis:
         self.peak_instruction: str | None = explanation.peak_instruction
         self.eager: Eager | None = explanation.eager.summary if explanation.eager else None
         self.verdict: str | None = explanation.verdict
-        self.findings: list[Finding] = list(explanation.findings)
+        self.findings: list[Finding] = [presentable(finding, self._source_text) for finding in explanation.findings]
         self.remainder_bytes: int | None = explanation.remainder_bytes
         self.graph_mode_bytes: int | None = explanation.graph_mode_bytes
         self.footprint: Footprint | None = explanation.footprint
@@ -114,6 +116,20 @@ class Analysis:
         from hloscope.render.plot import plot_timeline
 
         return plot_timeline(self._explanation)
+
+    def report(self, path: Path | None = None, *, source: bool = True) -> str:
+        """One offline HTML page, also written to `path` if given. `source=False` leaves out the text of your code."""
+        from hloscope.render.html import report_page
+
+        page = report_page(self._explanation, self._source_text if source else None)
+        if path is not None:
+            write_atomically(path, page)
+        return page
+
+    def _repr_html_(self) -> str:
+        from hloscope.render.html import framed
+
+        return framed(self.report(), 760)
 
     def save(self, directory: Path) -> None:
         """Copy the module's files and measurements into a new or empty directory, for `load` and the commands."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import os
 from dataclasses import dataclass
 
@@ -27,6 +28,14 @@ class Diagram:
             instead = f"{os.fspath(path)}.dot"
             write_atomically(instead, self.source)
             raise NoLayoutError(f"{error} The DOT source is in {instead}.") from None
+
+    def _repr_svg_(self) -> str:
+        return lay_out(self.source, "svg").decode(errors="replace")
+
+    def _repr_html_(self) -> str:
+        """As an image, whose ids and styles cannot meet the notebook's."""
+        data = base64.b64encode(lay_out(self.source, "svg")).decode()
+        return f'<img alt="Diagram of the live buffers" style="max-width:100%" src="data:image/svg+xml;base64,{data}">'
 
     def __repr__(self) -> str:
         return f"<Diagram: {len(self.source.splitlines())} lines of DOT in .source; .save('peak.svg') draws it>"

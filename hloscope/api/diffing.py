@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from hloscope.api.analysis import Analysis, Path, as_analysis, open_module
 from hloscope.dumps.files import ModuleFiles
 from hloscope.dumps.find import find_modules, matching, skim_allocated_bytes
+from hloscope.dumps.output import write_atomically
 from hloscope.model.findings import LiveBuffer
 from hloscope.model.names import function_name
 from hloscope.questions.diff import Change, ModulePair, difference
@@ -40,6 +41,22 @@ class Diff:
         from hloscope.render.plot_diff import plot_difference
 
         return plot_difference(self._difference)
+
+    def report(self, path: Path | None = None, *, source: bool = True) -> str:
+        """The two-sided HTML page, also written to `path` if given."""
+        from hloscope.render.html import diff_page
+
+        page = diff_page(
+            self._difference, (self.before._source_text, self.after._source_text) if source else (None, None)
+        )
+        if path is not None:
+            write_atomically(path, page)
+        return page
+
+    def _repr_html_(self) -> str:
+        from hloscope.render.html import framed
+
+        return framed(self.report(), 760)
 
     def to_dict(self) -> dict[str, Any]:
         return diff_json(self._difference, self.modules)

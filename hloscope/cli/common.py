@@ -32,6 +32,10 @@ def add_source_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_no_source_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--no-source", action="store_true", help="leave the text of your code out of HTML")
+
+
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number above 0, found {text!r}")

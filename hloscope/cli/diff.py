@@ -20,17 +20,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("b", metavar="B")
     common.add_module_option(parser)
     parser.add_argument("--max-growth", type=_growth, metavar="5%|SIZE", help="exit 1 if a module grew by more")
-    parser.add_argument("-o", "--output", metavar="FILE", help="also plot both timelines: .png, .svg or .pdf")
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", help="also write a report (.html), or both timelines (.png, .svg, .pdf)"
+    )
+    common.add_no_source_option(parser)
     common.add_json_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    file_format = arguments.output and output_format(arguments.output, ("png", "svg", "pdf"))
+    file_format = arguments.output and output_format(arguments.output, ("html", "png", "svg", "pdf"))
     result = diff(arguments.a, arguments.b, module=arguments.module)
-    if file_format:
+    if file_format == "html":
+        result.report(arguments.output, source=not arguments.no_source)
+    elif file_format:
         from hloscope.render.plot import figure_bytes
 
         write_atomically(arguments.output, figure_bytes(result.plot(), file_format))
+    if file_format:
         common.warn(f"wrote {arguments.output}")
     if arguments.json:
         common.print_json(result.to_dict())

@@ -15,6 +15,7 @@ COMMANDS = {
     "explain": "say why a dumped program needs its memory, and what to change",
     "graph": "draw the peak as a Graphviz diagram",
     "timeline": "plot or export live bytes step by step",
+    "report": "write one interactive offline HTML page",
     "run": "run a command with dumping on, and explain what it compiled",
     "diff": "show what changed between two dumps",
     "fit": "say what would make a program fit a budget",

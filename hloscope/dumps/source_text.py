@@ -26,6 +26,12 @@ class SourceText:
             self._lines[file] = self._read(file)
         return self._lines[file]
 
+    def known_lines(self, file: str) -> dict[int, str]:
+        """By number. If the file has changed since the capture, only the lines that were stored then."""
+        stored, current = self.stored.get(file, {}), dict(enumerate(self.lines(file), 1))
+        is_unchanged = all(current.get(number, "").strip() == text for number, text in stored.items())
+        return current if is_unchanged else dict(stored)
+
     def quote(self, source: Source) -> str | None:
         if stored := self.stored.get(source.file, {}).get(source.line):
             return stored

@@ -133,6 +133,8 @@ class Explanation:
     @property
     def notes(self) -> list[str]:
         missing = [] if self.eager else [f"There is no eager estimate: {self.why_no_eager}."]
+        if self.eager and self.eager.kind == "estimated" and any(f.cause == "padding" for f in self.findings):
+            missing.append("The eager estimate leaves padding out, though eager mode on this device pads arrays too.")
         limit_bytes = self.record.limit_bytes or (self.record.gpu.limit_bytes if self.record.gpu else None)
         if limit_bytes and (self.allocated_bytes or 0) > limit_bytes:
             missing.append(f"The compiled program does not fit the memory limit of {format_bytes(limit_bytes)}.")

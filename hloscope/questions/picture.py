@@ -122,7 +122,11 @@ class _Builder:
         self._counted: set[tuple[Op, str]] = set()
         self._branches: dict[str, Branch] = {}
         self._results: dict[Buffer, Conditional] = {}
-        self._culprits = {i.name: at for at, s in enumerate(explanation.diagnosis.suspects) for i in s.instructions}
+        # Other causes name the producers of their buffers, which the boxes show already.
+        blamed = [
+            (at, s) for at, s in enumerate(explanation.diagnosis.suspects) if s.cause.startswith(("cond_", "fusion_"))
+        ]
+        self._culprits = {instruction.name: at for at, suspect in blamed for instruction in suspect.instructions}
         self.picture = Picture(step, timeline.live_bytes[step], step == timeline.peak_step)
         self._add_conditionals()
         self._add_boxes()

@@ -60,7 +60,7 @@ class _Drawing:
         dot.attr("node", fontname=_FONT, shape="box", margin="0.1,0.04", color=_MUTED)
         dot.attr("edge", color="#7b8794", arrowsize="0.7")
         with self._cluster(dot, "", color="transparent", margin="0") as outer:
-            for position in range(len(explanation.findings)):
+            for position in reversed(range(len(explanation.findings))):
                 self._finding(outer, position)
             rest = _label(_text("Everything else", 12, _MUTED)) if explanation.findings else ""
             with self._cluster(outer, rest, color="#cbd2d9") as others:

@@ -4,6 +4,8 @@ KIND_COLORS = {"argument": "#b8c2cc", "constant": "#d5d9de", "output": "#8795a5"
 FINDING_COLORS = ("#d55e00", "#e69f00", "#cc79a7", "#8c510a", "#7b5ea7")
 FINDING_HATCHES = ("///", "\\\\\\", "xxx", "...", "+++")
 EAGER_COLOR = "#009e73"
+REGION_COLORS = {"conditional": "#f0e442", "while": "#b9a6dc"}
+SIDE_COLORS = ("#d55e00", "#0072b2")
 INK = "#1f2933"
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import textwrap
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -15,10 +14,8 @@ from hloscope.model.eager import EagerSide
 from hloscope.model.units import GIB, KIB, MIB, format_bytes
 from hloscope.questions.explanation import Explanation
 from hloscope.render import words
-from hloscope.render.palette import EAGER_COLOR, FINDING_HATCHES, INK, KIND_COLORS, finding_color
-
-_MAX_POINTS = 1500
-_REGION_COLORS = {"conditional": "#f0e442", "while": "#b9a6dc"}
+from hloscope.render.palette import EAGER_COLOR, FINDING_HATCHES, INK, KIND_COLORS, REGION_COLORS, finding_color
+from hloscope.render.sampling import thinned
 
 
 class Plot(Figure):  # type: ignore[misc]
@@ -43,13 +40,6 @@ def literal(text: str) -> str:
 
 def unit_for(size_bytes: int) -> tuple[int, str]:
     return (GIB, "GiB") if size_bytes >= 10 * GIB else (MIB, "MiB") if size_bytes >= 2 * MIB else (KIB, "KiB")
-
-
-def thinned(live_bytes: Sequence[int], most: int = _MAX_POINTS) -> list[int]:
-    """The fullest step of each stretch, so that no peak is lost."""
-    stride = -(-len(live_bytes) // most) or 1
-    stretches = (range(at, min(at + stride, len(live_bytes))) for at in range(0, len(live_bytes), stride))
-    return [max(stretch, key=live_bytes.__getitem__) for stretch in stretches]
 
 
 def plot_timeline(explanation: Explanation) -> Plot:
@@ -134,14 +124,15 @@ def _shade_regions(axes: Any, explanation: Explanation) -> list[Any]:
     for region in sorted(regions, key=lambda r: r.first - r.last)[:200]:
         opcode = region.owner.opcode
         alpha = (0.28, 0.12)[region.position % 2] if opcode == "conditional" else 0.25
-        axes.axvspan(region.first, region.last + 1, color=_REGION_COLORS[opcode], alpha=alpha, linewidth=0, zorder=1)
+        axes.axvspan(region.first, region.last + 1, color=REGION_COLORS[opcode], alpha=alpha, linewidth=0, zorder=1)
         shaded.add(opcode)
         if 12 * (region.last - region.first) > len(timeline.live_bytes):
             label = region.label if opcode == "conditional" else f"loop {region.label}"
             middle = (region.first + region.last + 1) / 2
             axes.text(middle, 0.995, label, transform=axes.get_xaxis_transform(), ha="center", va="top", fontsize=8)
-    labels = {"conditional": "inside a conditional (one band for each branch)", "while": "inside a loop"}
-    return [Patch(color=_REGION_COLORS[opcode], alpha=0.3, label=labels[opcode]) for opcode in sorted(shaded)]
+    return [
+        Patch(color=REGION_COLORS[opcode], alpha=0.3, label=words.REGION_TITLES[opcode]) for opcode in sorted(shaded)
+    ]
 
 
 def _eager(axes: Any, eager: EagerSide, unit: int) -> list[Any]:

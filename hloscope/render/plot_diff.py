@@ -5,8 +5,9 @@ from __future__ import annotations
 from hloscope.model.units import format_bytes
 from hloscope.questions.diff import Difference
 from hloscope.render import words
-from hloscope.render.palette import FINDING_COLORS
-from hloscope.render.plot import Plot, literal, thinned, unit_for
+from hloscope.render.palette import SIDE_COLORS
+from hloscope.render.plot import Plot, literal, unit_for
+from hloscope.render.sampling import thinned
 
 
 def plot_difference(difference: Difference) -> Plot:
@@ -15,7 +16,7 @@ def plot_difference(difference: Difference) -> Plot:
     unit, unit_name = unit_for(top_bytes)
     figure = Plot(figsize=(10, 5), layout="constrained")
     axes = figure.subplots()
-    for name, timeline, color, hatch in zip("AB", timelines, (FINDING_COLORS[0], "#0072b2"), ("//", None), strict=True):
+    for name, timeline, color, hatch in zip("AB", timelines, SIDE_COLORS, ("//", None), strict=True):
         steps, length = thinned(timeline.live_bytes), len(timeline.live_bytes)
         edges = [100 * step / length for step in (0, *steps[1:], length)]
         heights = [timeline.live_bytes[step] / unit for step in steps]

@@ -62,9 +62,7 @@ def line(text: str, style: str = "", *, indent: int = 0) -> RenderableType:
 def explanation_parts(
     explanation: Explanation, source_text: SourceText, *, top: int = 6, by: str | None = None
 ) -> Iterator[RenderableType]:
-    dump = explanation.dump
-    setting = ", ".join(filter(None, [dump.framework, dump.backend]))
-    yield line(explanation.title + (f" ({setting})" if setting else ""), "dim")
+    yield line(words.module_line(explanation), "dim")
     yield line(words.headline(explanation), _VERDICT_STYLES[explanation.verdict])
     if caveat := words.caveat(explanation):
         yield line(caveat)
@@ -73,14 +71,14 @@ def explanation_parts(
     for number, finding in enumerate(explanation.findings, 1):
         yield ""
         yield from finding_parts(finding, source_text, number)
-    if explanation.timeline:
-        yield from _remainder(explanation)
+    if remainder := words.remainder(explanation):
         yield ""
+        yield line(remainder, "dim" if explanation.findings else "bold")
+    yield ""
+    if explanation.timeline:
         yield from _breakdown(explanation, by, top) if by else _largest(explanation, top)
-    elif not dump.assignment:
-        yield from _from_hlo_alone(explanation, top)
     else:
-        yield from _from_assignment_alone(explanation, top)
+        yield from _without_timeline(explanation, top)
     if footprint := explanation.footprint:
         yield ""
         yield line(f"nvidia-smi showed {format_bytes(footprint.driver_bytes)} on the {footprint.card}", "bold")
@@ -101,22 +99,10 @@ def finding_parts(
     yield Text.assemble(
         (f"{number}. " * bool(number) + words.CAUSE_TITLES[finding.cause], "bold red"), (f"  [{finding.cause}]", "dim")
     )
-    if finding.bytes:
-        figures = [f"holds {format_bytes(finding.bytes)}", words.excess(finding)]
-        figures.append(f"the remedy saves about {format_bytes(finding.saving_bytes)} (predicted)")
-        if not finding.saving_bytes:
-            figures[-1] = "the remedy alone does not lower this program's peak"
-        yield line(", ".join(filter(None, figures)), "bold", indent=3)
-    for source in finding.sources[:2]:
-        quoted = source_text.quote(source) if source_text else None
-        text = Text.assemble(
-            (printable(source.short if quoted else str(source)), "cyan"), "  ", printable(quoted or "")[:160]
-        )
-        yield Padding(text, (0, 0, 0, 3), expand=False)
-    if not finding.sources and (place := words.place_of(finding)):
-        yield line(f"at {place}", "cyan", indent=3)
-    elif scopes := words.scopes_of(finding):
-        yield line(f"in {scopes}", "cyan", indent=3)
+    if figures := words.figures(finding):
+        yield line(figures, "bold", indent=3)
+    for where, code in words.places(finding, source_text):
+        yield Padding(Text.assemble((where, "cyan"), "  ", code), (0, 0, 0, 3), expand=False)
     yield line(finding.summary, indent=3)
     yield Padding(
         Text.assemble(
@@ -128,7 +114,7 @@ def finding_parts(
 
 
 def _figures(explanation: Explanation) -> Iterator[RenderableType]:
-    assignment, eager, timeline = explanation.dump.assignment, explanation.eager, explanation.timeline
+    assignment, eager = explanation.dump.assignment, explanation.eager
     low, high = (eager.summary.peak_bytes, eager.summary.worst_peak_bytes) if eager else (0, 0)
     scale = _BAR_WIDTH / max(explanation.allocated_bytes or 0, high, 1)
     grid = table("", ">", "", "", header=False)
@@ -147,26 +133,12 @@ def _figures(explanation: Explanation) -> Iterator[RenderableType]:
     for text in words.measured_steps(explanation)[:5]:
         yield line(f"eager, {text}", "dim", indent=2)
     if assignment:
-        kinds = [
-            f"{words.KIND_TITLES[k]} {format_bytes(size)}" for k, size in assignment.bytes_by_kind().items() if size
-        ]
-        live = f"; live at the peak {format_bytes(timeline.peak_bytes)}" if timeline else ""
-        yield line("compiled = " + " + ".join(kinds) + live, "dim", indent=2)
-        if spaces := assignment.other_spaces():
-            apart = (f"{words.space_name(c, explanation.dump.backend)} {format_bytes(b)}" for c, b in spaces.items())
-            yield line("not counted: " + ", ".join(apart), "dim", indent=2)
-
-
-def _remainder(explanation: Explanation) -> Iterator[RenderableType]:
-    if explanation.dump.optimised is None:
-        return
-    yield ""
-    if explanation.findings:
-        yield line(f"No cause explains the remaining {format_bytes(explanation.remainder_bytes or 0)}.", "dim")
-    elif explanation.verdict in ("inflated", "depends"):
-        yield line("No known cause holds 5% of the peak. The buffers below are the place to look.", "bold")
+        yield line(f"compiled = {words.split(explanation)}", "dim", indent=2)
     else:
-        yield line("No findings: this program looks healthy.", "bold green")
+        arguments, outputs = map(format_bytes, explanation.signature_bytes)
+        yield line(f"from the HLO alone: arguments {arguments}, outputs {outputs}", indent=2)
+    if apart := words.not_counted(explanation):
+        yield line(apart, "dim", indent=2)
 
 
 def _largest(explanation: Explanation, top: int) -> Iterator[RenderableType]:
@@ -194,26 +166,12 @@ def _breakdown(explanation: Explanation, by: str, top: int) -> Iterator[Renderab
     yield grid
 
 
-def _from_hlo_alone(explanation: Explanation, top: int) -> Iterator[RenderableType]:
-    module = explanation.dump.optimised or explanation.dump.unoptimised
-    if module is None:
-        return
-    arguments, outputs = explanation.signature_bytes
-    yield line(f"from the HLO alone: arguments {format_bytes(arguments)}, outputs {format_bytes(outputs)}", indent=2)
-    yield ""
-    yield line("Largest results, from shapes in the HLO alone (XLA may never store some of them)", "bold")
-    grid, locator = table(">", "", "", "", header=False), explanation.locator(module)
-    for instruction in explanation.largest_results[:top]:
-        source = locator.source(instruction)
-        where = source.short if source else words.op_path(instruction.op_name)
-        row(grid, format_bytes(instruction.shape.logical_bytes), instruction.shape.text[:60], instruction.opcode, where)
-    yield grid
-
-
-def _from_assignment_alone(explanation: Explanation, top: int) -> Iterator[RenderableType]:
-    yield ""
-    yield line("Largest values, from the buffer assignment alone (they need not be live together)", "bold")
+def _without_timeline(explanation: Explanation, top: int) -> Iterator[RenderableType]:
+    if explanation.dump.assignment:
+        yield line("Largest values, from the buffer assignment alone (they need not be live together)", "bold")
+    else:
+        yield line("Largest results, from shapes in the HLO alone (XLA may never store some of them)", "bold")
     grid = table(">", "", "", "", header=False)
-    for value, kind in explanation.largest_values[:top]:
-        row(grid, format_bytes(value.size_bytes), value.shape.text[:60], kind, value.name)
+    for cells in words.largest_without_timeline(explanation, top):
+        row(grid, *cells)
     yield grid

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from hloscope.dumps.source_text import SourceText
 from hloscope.model.findings import Finding, LiveBuffer
 from hloscope.model.names import scope_path
 from hloscope.model.units import counted, format_bytes, format_change, format_range
@@ -39,6 +40,7 @@ CAUSE_TITLES = {
     "sequential_loop": "Many trips of tiny kernels leave the device idle",
     "recompiled": "One function is compiled for many shapes",
 }
+REGION_TITLES = {"conditional": "inside a conditional (one band for each branch)", "while": "inside a loop"}
 KIND_TITLES = {"argument": "arguments", "output": "outputs", "constant": "constants", "temporary": "temporaries"}
 
 _STRUCTURE = re.compile(
@@ -128,7 +130,73 @@ def footprint_advice(footprint: Footprint) -> str:
 def excess(finding: Finding) -> str:
     if finding.excess_bytes is None:
         return ""
-    return f"+{format_bytes(finding.excess_bytes)} over eager" if finding.excess_bytes else "eager mode holds this too"
+    return f"+{format_bytes(finding.excess_bytes)} over eager" if finding.excess_bytes else "no excess over eager"
+
+
+def figures(finding: Finding) -> str:
+    if not finding.bytes:
+        return ""
+    saves = f"the remedy saves about {format_bytes(finding.saving_bytes)} (predicted)"
+    saves = saves if finding.saving_bytes else "the remedy alone does not lower this program's peak"
+    return ", ".join(filter(None, [f"holds {format_bytes(finding.bytes)}", excess(finding), saves]))
+
+
+def places(finding: Finding, source_text: SourceText | None) -> list[tuple[str, str]]:
+    """Where to look, each with its line of code if the file is at hand."""
+    found = []
+    for source in finding.sources[:2]:
+        code = source_text.quote(source) if source_text else None
+        found.append((printable(source.short if code else str(source)), printable(code or "")[:160]))
+    if not found:
+        return [(f"at {place}", "")] if (place := place_of(finding)) else []
+    return found + [(f"in {scopes}", "")] if (scopes := scopes_of(finding)) else found
+
+
+def module_line(explanation: Explanation) -> str:
+    setting = ", ".join(filter(None, [explanation.dump.framework, explanation.dump.backend]))
+    return explanation.title + (f" ({setting})" if setting else "")
+
+
+def split(explanation: Explanation) -> str:
+    assignment, timeline = explanation.dump.assignment, explanation.timeline
+    kinds = assignment.bytes_by_kind() if assignment else {}
+    parts = " + ".join(f"{KIND_TITLES[kind]} {format_bytes(size)}" for kind, size in kinds.items() if size)
+    return parts + (f"; live at the peak {format_bytes(timeline.peak_bytes)}" if timeline else "")
+
+
+def not_counted(explanation: Explanation) -> str:
+    spaces = explanation.dump.assignment.other_spaces() if explanation.dump.assignment else {}
+    apart = ", ".join(
+        f"{space_name(color, explanation.dump.backend)} ({format_bytes(size)})" for color, size in spaces.items()
+    )
+    return apart and f"not counted: {apart}"
+
+
+def remainder(explanation: Explanation) -> str:
+    if explanation.timeline is None or explanation.dump.optimised is None:
+        return ""
+    if explanation.findings:
+        return f"No cause explains the remaining {format_bytes(explanation.remainder_bytes or 0)}."
+    if explanation.verdict in ("inflated", "depends"):
+        return "No known cause holds 5% of the peak. The buffers below are the place to look."
+    return "No findings: this program looks healthy."
+
+
+def largest_without_timeline(explanation: Explanation, top: int) -> list[tuple[str, str, str, str]]:
+    """Size, shape, kind and origin: from the assignment alone, or else from the HLO alone."""
+    if explanation.timeline:
+        return []
+    if explanation.dump.assignment:
+        return [
+            (format_bytes(v.size_bytes), v.shape.text[:60], kind, v.name)
+            for v, kind in explanation.largest_values[:top]
+        ]
+    locator = explanation.locator(explanation.dump.optimised or explanation.dump.unoptimised)
+    located = ((i, locator.source(i)) for i in explanation.largest_results[:top])
+    return [
+        (format_bytes(i.shape.logical_bytes), i.shape.text[:60], i.opcode, s.short if s else op_path(i.op_name))
+        for i, s in located
+    ]
 
 
 def place_of(finding: Finding) -> str:

@@ -1,0 +1,58 @@
+"""The timeline in Chrome's trace format, for Perfetto. One step is drawn as one microsecond; it is not run time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hloscope.questions.explanation import Explanation
+from hloscope.render import words
+
+_COMPILED, _EAGER = 1, 2
+
+
+def chrome_trace(explanation: Explanation) -> dict[str, Any]:
+    evidence = explanation.evidence
+    timeline, schedule = evidence.timeline, evidence.timeline.schedule
+    events = [_named(_COMPILED, f"{explanation.title}: compiled")]
+    for step, live_bytes in enumerate(timeline.live_bytes):
+        events.append(_event("C", "live bytes", step, args={"total": live_bytes}))
+        events.append(
+            _event(
+                "C", "by cause or kind", step, args={name: layer[step] for name, layer in explanation.layers.items()}
+            )
+        )
+    for regions in schedule.regions.values():
+        events += [_event("X", f"{r.owner.name} {r.label}", r.first, dur=r.last + 1 - r.first) for r in regions]
+    for step, instruction in enumerate(schedule.steps):
+        if instruction:
+            details = {"op": instruction.op_name, "source": str(evidence.source_of(instruction) or "")}
+            events.append(_event("X", instruction.name, step, dur=1, args=details))
+    for number, buffer in enumerate(evidence.candidates):
+        described = explanation.describe(buffer, buffer.size_bytes)
+        name, marks = described.cause or "temporary", {"cat": "buffer", "id": number}
+        details = {"name": described.name, "shape": described.shape, "source": str(described.source or "")}
+        events.append(_event("b", name, buffer.start, args={**details, "bytes": buffer.size_bytes}, **marks))
+        events.append(_event("e", name, buffer.end + 1, **marks))
+    if eager := explanation.eager:
+        events.append(_named(_EAGER, f"eager mode, cheapest run ({eager.kind})"))
+        for step, (op, live_bytes) in enumerate(zip(eager.cheapest.ops, eager.cheapest.live_bytes, strict=True)):
+            events.append(_event("C", "live bytes", step, pid=_EAGER, args={"total": live_bytes}))
+            events.append(
+                _event(
+                    "X",
+                    words.op_path(op.op_name) or "op",
+                    step,
+                    pid=_EAGER,
+                    dur=1,
+                    args={"source": str(op.source or "")},
+                )
+            )
+    return {"traceEvents": events}
+
+
+def _event(phase: str, name: str, step: int, **fields: Any) -> dict[str, Any]:
+    return {"ph": phase, "name": name, "ts": step, "pid": _COMPILED, "tid": 1, **fields}
+
+
+def _named(process: int, name: str) -> dict[str, Any]:
+    return _event("M", "process_name", 0, pid=process, args={"name": name})
