@@ -11,10 +11,23 @@ if TYPE_CHECKING:
     from hloscope.api.finding import Finding
     from hloscope.api.fitting import fit, trials
     from hloscope.api.functions import analyze, capture, compare
+    from hloscope.api.logs import read_log
     from hloscope.model.errors import HloscopeError
 
 __version__ = "0.1.0"
-__all__ = ["Analysis", "Finding", "HloscopeError", "analyze", "capture", "compare", "diff", "fit", "load", "trials"]
+__all__ = [
+    "Analysis",
+    "Finding",
+    "HloscopeError",
+    "analyze",
+    "capture",
+    "compare",
+    "diff",
+    "fit",
+    "load",
+    "read_log",
+    "trials",
+]
 
 _HOMES = {
     "Analysis": "api.analysis",
@@ -26,6 +39,7 @@ _HOMES = {
     "diff": "api.diffing",
     "fit": "api.fitting",
     "load": "api.analysis",
+    "read_log": "api.logs",
     "trials": "api.fitting",
 }
 

@@ -83,6 +83,7 @@ def test_memory_limit_reproduces_a_failure(cli, tmp_path):
     command = (sys.executable, SAMPLES / "tf_cases.py", "cond_residuals", "jit")
     result = cli("run", "-o", tmp_path, "--memory-limit", "128MiB", "--", *command)
     assert result.status != 0
+    assert "[program_too_large]" in result.out and "by name and requested size" in result.flat
     assert "cond_residuals]" in result.out and "does not fit the memory limit of 128 MiB" in result.flat
 
 

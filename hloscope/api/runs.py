@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hloscope.api.analysis import Analysis, load
+from hloscope.api.logs import LogDiagnosis, NothingAboutMemoryError, read_log
 from hloscope.capture.agent.gpu import card
 from hloscope.capture.command import Outcome, new_run_folder, run_command, take_reports
 from hloscope.capture.environment import dump_environment, measuring_environment
@@ -35,6 +36,8 @@ class Run:
     outcome: Outcome
     folder: str
     analysis: Analysis | None
+    diagnosis: LogDiagnosis | None
+    """Of the command's out-of-memory error, if it died of one."""
 
 
 def run_job(job: Job, say: Callable[[str], None]) -> Run:
@@ -58,10 +61,11 @@ def run_job(job: Job, say: Callable[[str], None]) -> Run:
             f"the command compiled nothing{narrowed}. Check that it reaches jax.jit or tf.function(jit_compile=True), "
             "and that it does not replace XLA_FLAGS after importing the framework."
         )
-        return Run(outcome, folder, None)
-    analysis = None
+        return Run(outcome, folder, None, _diagnosed(outcome, None))
+    analysis = diagnosis = None
     try:
-        analysis = load(folder)
+        diagnosis = _diagnosed(outcome, folder)
+        analysis = (diagnosis and diagnosis.analysis) or load(folder)
         entry: dict[str, Any] = {
             "command": list(job.command),
             "exit_status": outcome.status,
@@ -75,9 +79,18 @@ def run_job(job: Job, say: Callable[[str], None]) -> Run:
         if job.eager_steps and not outcome.was_interrupted:
             _measure(job, folder, analysis, entry, say)
         analysis = store(job.directory, folder, entry, analysis)
+        diagnosis = diagnosis and _diagnosed(outcome, folder)  # again, now that the pool's size is stored
     except HloscopeError as error:
         say(str(error))
-    return Run(outcome, folder, analysis)
+    return Run(outcome, folder, analysis, diagnosis)
+
+
+def _diagnosed(outcome: Outcome, folder: str | None) -> LogDiagnosis | None:
+    try:
+        diagnosis = read_log(outcome.error_text, dump=folder) if outcome.status else None
+    except NothingAboutMemoryError:
+        return None
+    return diagnosis if diagnosis and diagnosis.failures else None
 
 
 def has_modules(folder: str) -> bool:
@@ -116,8 +129,7 @@ def _measure(job: Job, folder: str, analysis: Analysis, entry: dict[str, Any], s
             # A run that crashed elsewhere, before any step, has measured only its own start.
             entry[key] = [series for series in entry[key] if series["arguments"]]
         if not entry[key]:
-            ran_out = "RESOURCE_EXHAUSTED" in outcome.error_text or "ResourceExhausted" in outcome.error_text
-            how = "ran out of memory" if ran_out else f"ended with status {outcome.status}"
+            how = "ran out of memory" if _diagnosed(outcome, None) else f"ended with status {outcome.status}"
             entry["notes"].append(f"The run in {title} {how} before a step was measured.")
         if outcome.was_interrupted:
             return

@@ -19,6 +19,7 @@ COMMANDS = {
     "run": "run a command with dumping on, and explain what it compiled",
     "diff": "show what changed between two dumps",
     "fit": "say what would make a program fit a budget",
+    "oom": "diagnose an out-of-memory error from its log",
 }
 BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
 

@@ -51,12 +51,17 @@ def run(arguments: argparse.Namespace) -> int:
     result = run_job(
         Job(command, arguments.output, arguments.module, arguments.memory_limit, steps, arguments.json), common.warn
     )
-    if analysis := result.analysis:
+    analysis, diagnosis = result.analysis, result.diagnosis
+    if analysis:
         common.warn(f"the dump is in {result.folder}")
-        if arguments.json:
-            common.print_json(analysis.to_dict())
-        else:
-            from hloscope.render.terminal import explanation_parts, show
+    if arguments.json and analysis:
+        failures = diagnosis.to_dict()["failures"] if diagnosis else []
+        common.print_json(analysis.to_dict() | {"failures": failures})
+    elif analysis or diagnosis:
+        from hloscope.render.terminal import explanation_parts, show
 
-            show(["", *explanation_parts(analysis._explanation, analysis._source_text)])
+        parts = ["", *diagnosis._parts()] if diagnosis else []
+        if analysis and not (diagnosis and diagnosis.analysis):
+            parts += ["", *explanation_parts(analysis._explanation, analysis._source_text)]
+        show(parts, stderr=arguments.json)
     return result.outcome.status

@@ -29,7 +29,9 @@ def find_modules(path: str) -> list[ModuleFiles]:
     number = module_number(file_name)
     modules = [m for m in group_files(directory, os.listdir(directory or ".")) if m.number == number]
     if not modules:
-        raise HloscopeError(f"{path}: not a file of an XLA text dump. {HOW_TO_DUMP}")
+        raise HloscopeError(
+            f"{path}: not a file of an XLA text dump. For an error log, use `hloscope oom`. {HOW_TO_DUMP}"
+        )
     return [m for m in modules if f".{m.name}." in file_name] or modules
 
 
@@ -54,6 +56,38 @@ def matching(modules: Sequence[ModuleFiles], wanted: str | int) -> list[ModuleFi
         listed = ", ".join(m.label for m in modules[:12]) + (", ..." if len(modules) > 12 else "")
         raise HloscopeError(f"{modules[0].directory or '.'}: no module matches {text!r}. Choose one of: {listed}")
     return found
+
+
+def failed_module(
+    modules: Sequence[ModuleFiles],
+    name: str | None,
+    requested_bytes: int | None,
+    rounding_bytes: int,
+    is_compiling: bool,
+) -> tuple[ModuleFiles | None, str]:
+    """The module that a failure belongs to, and how that is known. A request is for one whole allocation."""
+    named = [m for m in modules if name and (m.name == name or (name.endswith("__") and m.name.startswith(name)))]
+    named = named or [m for m in modules if name and short_module_name(m.name) == short_module_name(name)]
+    if name and not named:
+        return None, f"The dump has no module named {short_module_name(name)}. Is it from the same run?"
+    unfinished = [m for m in named or modules if ASSIGNMENT not in m.files]
+    if is_compiling and unfinished:
+        return unfinished[-1], f"Compilation of {unfinished[-1].label} never finished."
+
+    def asks_for_it(module: ModuleFiles) -> bool:
+        sizes = _DEVICE_ALLOCATION.findall(read_text(module.files[ASSIGNMENT])) if ASSIGNMENT in module.files else []
+        # A TPU's compiler states a sum, with what it reserves besides.
+        slack = rounding_bytes + 256 + (requested_bytes or 0) // 20 * is_compiling
+        wholes = [*map(int, sizes), *[sum(map(int, sizes))] * is_compiling]
+        return requested_bytes is not None and any(abs(size - requested_bytes) <= slack for size in wholes)
+
+    sized = list(filter(asks_for_it, named or modules))
+    if not sized and not named:
+        return None, "No module of the dump has an allocation of the requested size. Is it from the same run?"
+    chosen = largest(sized or named)
+    by = " and ".join(["name"] * bool(named) + ["requested size"] * bool(sized))
+    others = f" {len(sized or named) - 1} more match as well." * (len(sized or named) > 1)
+    return chosen, f"The module that failed is {chosen.label}, by {by}.{others}"
 
 
 def skim_allocated_bytes(module: ModuleFiles) -> int | None:

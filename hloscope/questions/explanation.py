@@ -131,13 +131,17 @@ class Explanation:
         return verdict(self.allocated_bytes, self.eager.summary)
 
     @property
+    def limit_bytes(self) -> int | None:
+        """The pool's size when the dump was captured."""
+        return self.record.limit_bytes or (self.record.gpu.limit_bytes if self.record.gpu else None)
+
+    @property
     def notes(self) -> list[str]:
         missing = [] if self.eager else [f"There is no eager estimate: {self.why_no_eager}."]
         if self.eager and self.eager.kind == "estimated" and any(f.cause == "padding" for f in self.findings):
             missing.append("The eager estimate leaves padding out, though eager mode on this device pads arrays too.")
-        limit_bytes = self.record.limit_bytes or (self.record.gpu.limit_bytes if self.record.gpu else None)
-        if limit_bytes and (self.allocated_bytes or 0) > limit_bytes:
-            missing.append(f"The compiled program does not fit the memory limit of {format_bytes(limit_bytes)}.")
+        if self.limit_bytes and (self.allocated_bytes or 0) > self.limit_bytes:
+            missing.append(f"The compiled program does not fit the memory limit of {format_bytes(self.limit_bytes)}.")
         return [*self._notes, *self.record.notes, *self.dump.notes, *missing]
 
     @cached_property

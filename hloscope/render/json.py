@@ -12,9 +12,12 @@ from hloscope.model.hlo import Source
 from hloscope.questions.explanation import Explanation
 
 if TYPE_CHECKING:
+    from hloscope.causes.from_log import LogFinding
+    from hloscope.model.log import LogBuffer
     from hloscope.questions.diff import Change, Difference, ModulePair
     from hloscope.questions.fit import FitAnswer
     from hloscope.questions.levers import Lever
+    from hloscope.questions.oom import Failure, LogWarning
 
 SCHEMA = 1
 Json = dict[str, Any]
@@ -32,7 +35,7 @@ def finding_json(finding: Finding) -> Json:
     }
 
 
-def buffer_json(buffer: LiveBuffer) -> Json:
+def buffer_json(buffer: LiveBuffer | LogBuffer) -> Json:
     return vars(buffer) | {"source": source_json(buffer.source)}
 
 
@@ -40,7 +43,7 @@ def eager_json(eager: Eager) -> Json:
     return vars(eager) | {"steps": [vars(step) | {"branches": list(step.branches)} for step in eager.steps]}
 
 
-def _with_sources(item: Lever | Change) -> Json:
+def _with_sources(item: Lever | Change | LogFinding) -> Json:
     return vars(item) | {"sources": [source_json(source) for source in item.sources]}
 
 
@@ -63,6 +66,19 @@ def diff_json(difference: Difference, modules: Sequence[ModulePair]) -> Json:
         "buffers_went": list(map(buffer_json, difference.went)),
         "modules": list(map(asdict, modules)),
     }
+
+
+def log_json(failures: Sequence[Failure], warnings: Sequence[LogWarning], notes: Sequence[str]) -> Json:
+    described = [
+        vars(failure)
+        | {
+            "buffers": list(map(buffer_json, failure.buffers)),
+            "findings": list(map(_with_sources, failure.findings)),
+            "source": source_json(failure.source),
+        }
+        for failure in failures
+    ]
+    return {"schema": SCHEMA, "failures": described, "warnings": list(map(asdict, warnings)), "notes": list(notes)}
 
 
 def other_spaces_json(explanation: Explanation) -> list[dict[str, int]]:

@@ -104,13 +104,12 @@ def finding_parts(
     for where, code in words.places(finding, source_text):
         yield Padding(Text.assemble((where, "cyan"), "  ", code), (0, 0, 0, 3), expand=False)
     yield line(finding.summary, indent=3)
-    yield Padding(
-        Text.assemble(
-            ("Remedy: ", "bold green"), printable(finding.remedy), (f" See {finding.docs}" * bool(finding.docs), "dim")
-        ),
-        (0, 0, 0, 3),
-        expand=False,
-    )
+    yield remedy_line(finding.remedy, finding.docs)
+
+
+def remedy_line(remedy: str, docs: str) -> RenderableType:
+    text = Text.assemble(("Remedy: ", "bold green"), remedy, (f" See {docs}" * bool(docs), "dim"))
+    return Padding(text, (0, 0, 0, 3), expand=False)
 
 
 def _figures(explanation: Explanation) -> Iterator[RenderableType]:

@@ -1,0 +1,96 @@
+"""`read_log`."""
+
+from __future__ import annotations
+
+import io
+import os
+import traceback
+from collections.abc import Sequence
+from typing import IO, Any
+
+from hloscope.api.analysis import Analysis, Path, open_module
+from hloscope.dumps.files import ModuleFiles
+from hloscope.dumps.find import failed_module, find_modules
+from hloscope.dumps.streams import text_blocks
+from hloscope.model.errors import HloscopeError
+from hloscope.model.log import Incident
+from hloscope.parse.log import parse_log
+from hloscope.questions.oom import Failure, LogWarning, explain_hint, judge
+from hloscope.render.json import SCHEMA, log_json
+
+
+class NothingAboutMemoryError(HloscopeError):
+    """A log has no memory error or warning."""
+
+
+class LogDiagnosis:
+    """A log's `failures` and `warnings`. With a dump, `analysis` is that of the module that failed last."""
+
+    schema = SCHEMA
+
+    def __init__(self, stream: IO[bytes], origin: str, dump: Path | None) -> None:
+        self.notes: list[str] = []
+        self.analysis: Analysis | None = None
+        incidents, hints = parse_log(text_blocks(stream, origin, self.notes))
+        if not incidents and not hints:
+            raise NothingAboutMemoryError(
+                f"{origin}: says nothing about memory: no XLA or TensorFlow out-of-memory error or warning was found. "
+                "Give the program's whole standard error. If it ends with only 'Killed', host memory ran out."
+            )
+        modules = find_modules(os.fspath(dump)) if dump is not None else []
+        self.failures: list[Failure] = [self._judge(incident, modules) for incident in incidents]
+        self.warnings: list[LogWarning] = list(map(explain_hint, hints))
+
+    def _judge(self, incident: Incident, modules: Sequence[ModuleFiles]) -> Failure:
+        if not modules:
+            return judge(incident)
+        is_compiling = bool(incident.marks & {"autotuning", "tpu_compile"})
+        files, how = failed_module(
+            modules, incident.module, incident.requested_bytes, incident.rounding_bytes, is_compiling
+        )
+        self.notes += [how] * (how not in self.notes)
+        if files is None:
+            return judge(incident)
+        self.analysis = analysis = open_module(files)
+        incident.module = analysis.module
+        return judge(incident, plan_bytes=analysis.allocated_bytes, limit_bytes=analysis._explanation.limit_bytes)
+
+    def to_dict(self) -> dict[str, Any]:
+        return log_json(self.failures, self.warnings, self.notes) | {
+            "analysis": self.analysis and self.analysis.to_dict()
+        }
+
+    def _parts(self) -> list[Any]:
+        from hloscope.render.terminal import explanation_parts
+        from hloscope.render.terminal_log import log_parts
+
+        parts = list(log_parts(self.failures, self.warnings, self.notes, has_dump=self.analysis is not None))
+        # An innocent program's findings would only mislead.
+        if self.analysis and self.failures[-1].verdict != "device_already_full":
+            parts += ["", *explanation_parts(self.analysis._explanation, self.analysis._source_text)]
+        return parts
+
+    def __repr__(self) -> str:
+        from hloscope.render.terminal import as_text
+
+        return as_text(self._parts())
+
+
+def read_log(text: str | bytes | BaseException | os.PathLike[str], *, dump: Path | None = None) -> LogDiagnosis:
+    """Diagnose an out-of-memory error from its text, the exception itself, or a `pathlib.Path` to the log.
+
+    `dump` joins it to the module that failed. Raises `HloscopeError` if the text says nothing about memory.
+
+    >>> read_log("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1024 bytes.").failures[0].requested_bytes
+    1024
+    """
+    if isinstance(text, os.PathLike):
+        try:
+            with open(text, "rb") as stream:
+                return LogDiagnosis(stream, os.fspath(text), dump)
+        except OSError as error:
+            hint = "For a dump directory, use `hloscope explain`." if os.path.isdir(text) else "Give a log file."
+            raise HloscopeError(f"{os.fspath(text)}: cannot be read ({error.strerror}). {hint}") from None
+    if isinstance(text, BaseException):
+        text = "".join(traceback.format_exception(text))
+    return LogDiagnosis(io.BytesIO(text.encode(errors="replace") if isinstance(text, str) else text), "the text", dump)

@@ -1,0 +1,69 @@
+"""Opens bytes as people pass them on: compressed, and in whichever encoding their shell chose."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import zlib
+from collections.abc import Iterator
+from importlib import import_module
+from typing import IO
+
+from hloscope.model.errors import HloscopeError, MissingDependencyError
+
+_BLOCK_BYTES = 1 << 20
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma", b"\x28\xb5\x2f\xfd": "zstandard"}
+
+
+def compression_of(head: bytes) -> str | None:
+    return next((module for magic, module in _COMPRESSIONS.items() if head.startswith(magic)), None)
+
+
+def decompressed(stream: IO[bytes]) -> IO[bytes]:
+    """By content, not by name."""
+    buffered = stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(stream)  # type: ignore[type-var]
+    module = compression_of(buffered.peek(8))
+    try:
+        opened: IO[bytes] = import_module(module).open(buffered, "rb") if module else buffered
+    except ImportError:
+        raise MissingDependencyError("Reading a .zst file", "zstandard") from None
+    return opened
+
+
+def is_stream_error(error: Exception) -> bool:
+    """Each decompressor has an exception of its own for damaged data."""
+    return isinstance(error, (OSError, EOFError, zlib.error)) or type(error).__name__ in ("LZMAError", "ZstdError")
+
+
+def encoding_of(head: bytes) -> str:
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    sample = head[:256]
+    for name, start in (("utf-16-le", 1), ("utf-16-be", 0)):
+        if sample[start::2].count(0) > 0.4 * len(sample) > 4 * sample[1 - start :: 2].count(0):
+            return name
+    return "utf-8-sig"
+
+
+def text_blocks(stream: IO[bytes], origin: str, problems: list[str]) -> Iterator[str]:
+    """A log in blocks that end with a line where they can. If it breaks off, what came before still counts."""
+    source = decompressed(stream)
+    decoder, rest, is_done = None, "", False
+    while not is_done:
+        data = bytearray()
+        try:
+            while len(data) < _BLOCK_BYTES and (part := source.read(1 << 13 if source is not stream else _BLOCK_BYTES)):
+                data += part
+            is_done = len(data) < _BLOCK_BYTES
+        except Exception as error:
+            if not is_stream_error(error):
+                raise
+            if decoder is None and not data:
+                raise HloscopeError(f"{origin}: cannot be read ({error}). Copy the log again.") from None
+            problems.append(f"{origin} breaks off ({error}), so only its start was read.")
+            is_done = True
+        decoder = decoder or codecs.getincrementaldecoder(encoding_of(bytes(data[:256])))("replace")
+        text = rest + decoder.decode(bytes(data), is_done)
+        cut = len(text) if is_done else text.rfind("\n") + 1 or len(text)
+        yield text[:cut]
+        rest = text[cut:]
