@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from hloscope.api.fitting import fit, trials
     from hloscope.api.functions import analyze, capture, compare
     from hloscope.api.logs import read_log
+    from hloscope.api.scanning import scan
     from hloscope.model.errors import HloscopeError
 
 __version__ = "0.1.0"
@@ -26,6 +27,7 @@ __all__ = [
     "fit",
     "load",
     "read_log",
+    "scan",
     "trials",
 ]
 
@@ -40,6 +42,7 @@ _HOMES = {
     "fit": "api.fitting",
     "load": "api.analysis",
     "read_log": "api.logs",
+    "scan": "api.scanning",
     "trials": "api.fitting",
 }
 

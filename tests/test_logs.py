@@ -175,8 +175,10 @@ def test_causes_come_from_the_listed_buffers():
 
 def test_warnings_are_no_failures_and_silence_is_an_error(cli, tmp_path):
     (tmp_path / "log").write_text(
-        "Some donated buffers were not usable: f32[8]\nFailed to determine best cudnn convolution algorithm for: conv\n"
-        "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 99 bytes.\nconvolution performance may be suboptimal."
+        "Some donated buffers were not usable: f32[8]\n"
+        "Failed to determine best cudnn convolution algorithm for: conv\n"
+        "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 99 bytes.\n"
+        "convolution performance may be suboptimal."
     )
     data = json.loads(cli("oom", tmp_path / "log", "--json").out)
     assert (data["failures"], [w["kind"] for w in data["warnings"]]) == ([], ["unused_donation", "cudnn_search"])

@@ -74,9 +74,9 @@ ENTRY main {
 """
     )
     odd = module.entry.instructions["old"]
-    assert (odd.opcode, odd.operands, odd.op_name, odd.location) == ("novel-op", ("p#0", "c"), 'a"}b', 2)
+    assert (odd.opcode, odd.operands, odd.op_name, odd.location) == ("novel-op", ["p#0", "c"], 'a"}b', 2)
     assert module.entry.instructions["c"].literal == "(1, 2)"
-    assert module.entry.root.operands == ("p#1#0",)
+    assert module.entry.root.operands == ["p#1#0"]
     assert [(frame.source, frame.parent) for frame in module.frames.values()] == [
         (Source("/app/café.py", 7), p) for p in (0, 1)
     ]

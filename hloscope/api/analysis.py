@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from hloscope.api.background import start_estimate
 from hloscope.api.finding import Finding, presentable
+from hloscope.dumps.choose import largest, matching
 from hloscope.dumps.files import ModuleFiles
-from hloscope.dumps.find import find_modules, largest, matching
+from hloscope.dumps.find import find_modules
 from hloscope.dumps.output import write_atomically
 from hloscope.dumps.read import read_dump
 from hloscope.dumps.record import read_record, save_module
 from hloscope.dumps.source_text import SourceText
-from hloscope.model.dump import Dump
 from hloscope.model.eager import Eager
 from hloscope.model.findings import LiveBuffer
 from hloscope.questions.explanation import Explanation
@@ -39,11 +40,8 @@ class Analysis:
 
     schema = SCHEMA
 
-    def __init__(
-        self, files: ModuleFiles, dump: Dump, *, source_dir: str | None = None, notes: Sequence[str] = ()
-    ) -> None:
-        self._files, self._source_dir, self._own_notes = files, source_dir, notes
-        self._explanation = explanation = Explanation(dump, read_record(files.directory), notes=notes)
+    def __init__(self, files: ModuleFiles, explanation: Explanation, source_dir: str | None = None) -> None:
+        self._files, self._source_dir, self._explanation, dump = files, source_dir, explanation, explanation.dump
         self._source_text = SourceText(files.directory, source_dir, explanation.record.quotes)
         timeline, assignment = explanation.timeline, dump.assignment
         self.module: str = dump.name
@@ -55,9 +53,9 @@ class Analysis:
         self.other_spaces: list[dict[str, int]] = other_spaces_json(explanation)
         self.peak_bytes: int | None = timeline.peak_bytes if timeline else None
         self.peak_instruction: str | None = explanation.peak_instruction
+        self.findings: list[Finding] = [presentable(f, self._source_text) for f in explanation.findings]
         self.eager: Eager | None = explanation.eager.summary if explanation.eager else None
         self.verdict: str | None = explanation.verdict
-        self.findings: list[Finding] = [presentable(finding, self._source_text) for finding in explanation.findings]
         self.remainder_bytes: int | None = explanation.remainder_bytes
         self.graph_mode_bytes: int | None = explanation.graph_mode_bytes
         self.footprint: Footprint | None = explanation.footprint
@@ -137,7 +135,10 @@ class Analysis:
 
     def _with_record(self) -> Analysis:
         """The same module, with what hloscope.json holds now."""
-        return Analysis(self._files, self._explanation.dump, source_dir=self._source_dir, notes=self._own_notes)
+        again = Explanation(
+            self._explanation.dump, read_record(self._files.directory), notes=self._explanation.given_notes
+        )
+        return Analysis(self._files, again, self._source_dir)
 
     def to_dict(self) -> dict[str, Any]:
         """What `hloscope explain --json` prints."""
@@ -150,7 +151,7 @@ class Analysis:
 
 
 def load(path: Path, module: str | int | None = None, *, source_dir: Path | None = None) -> Analysis:
-    """Analyse a dump: a directory, or any one file of a module.
+    """Analyse a dump: a directory, an archive, a URL, or any one file of a module.
 
     `module` picks one by id or name; the default is the one that allocates most. `source_dir` says where the source
     files are now, if the dump was made elsewhere. Raises `HloscopeError` for a dump that is missing or damaged.
@@ -158,6 +159,10 @@ def load(path: Path, module: str | int | None = None, *, source_dir: Path | None
     >>> load("sample_dumps/gpu_fusion_fan_in").findings[0].cause
     'fusion_fan_in'
     """
+    return open_path(path, module, source_dir=source_dir)
+
+
+def open_path(path: Path, module: str | int | None, *, source_dir: Path | None, may_fork: bool = False) -> Analysis:
     modules = find_modules(os.fspath(path))
     if module is not None:
         modules = matching(modules, module)
@@ -165,13 +170,19 @@ def load(path: Path, module: str | int | None = None, *, source_dir: Path | None
     notes = []
     if len(modules) > 1:
         apart = len({m.directory for m in modules}) > 1
-        where = f" in {os.path.relpath(chosen.directory, path)}" * apart
+        where = f" in {os.path.dirname(str(chosen.main_file))}" * apart
         notes.append(f"{chosen.label}{where} is the largest of {len(modules):,} modules; --module picks another.")
-    return open_module(chosen, source_dir=os.fspath(source_dir) if source_dir else None, notes=notes)
+    return open_module(chosen, source_dir=os.fspath(source_dir) if source_dir else None, notes=notes, may_fork=may_fork)
 
 
-def open_module(files: ModuleFiles, *, source_dir: str | None = None, notes: Sequence[str] = ()) -> Analysis:
-    return Analysis(files, read_dump(files), source_dir=source_dir, notes=notes)
+def open_module(
+    files: ModuleFiles, *, source_dir: str | None = None, notes: Sequence[str] = (), may_fork: bool = False
+) -> Analysis:
+    elsewhere = start_estimate(files) if may_fork else None
+    explanation = Explanation(
+        read_dump(files), read_record(files.directory), notes=notes, estimated_elsewhere=elsewhere
+    )
+    return Analysis(files, explanation, source_dir)
 
 
 def as_analysis(subject: Path | Analysis, module: str | int | None) -> Analysis:

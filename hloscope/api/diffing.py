@@ -6,8 +6,9 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from hloscope.api.analysis import Analysis, Path, as_analysis, open_module
+from hloscope.dumps.choose import matching, skim_allocated_bytes
 from hloscope.dumps.files import ModuleFiles
-from hloscope.dumps.find import find_modules, matching, skim_allocated_bytes
+from hloscope.dumps.find import find_modules
 from hloscope.dumps.output import write_atomically
 from hloscope.model.findings import LiveBuffer
 from hloscope.model.names import function_name

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from typing import IO, Any
 
 from hloscope.api.analysis import Analysis, Path, open_module
+from hloscope.dumps.choose import failed_module
 from hloscope.dumps.files import ModuleFiles
-from hloscope.dumps.find import failed_module, find_modules
+from hloscope.dumps.find import find_modules
 from hloscope.dumps.streams import text_blocks
 from hloscope.model.errors import HloscopeError
 from hloscope.model.log import Incident

@@ -78,8 +78,8 @@ def missing_donation(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect
 
 def large_constant(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
     constants = [b for b in evidence.timeline.residents if b.allocation.kind == "constant" and b.value.shape.dimensions]
-    if evidence.estimate:  # XLA also folds constants of its own, which the user cannot pass in
-        constants = [b for b in constants if b.value.shape.logical_bytes in evidence.estimate.constant_sizes]
+    if estimate := evidence.eager.estimate:  # XLA also folds constants of its own, which the user cannot pass in
+        constants = [b for b in constants if b.value.shape.logical_bytes in estimate.constant_sizes]
     if constants:
         yield Suspect(
             "large_constant",

@@ -56,8 +56,12 @@ class Diagnosis:
         return self.findings[self.owners[buffer]].cause if buffer in self.owners else None
 
 
-def diagnose(evidence: Evidence, join: Join | None, framework: str | None) -> Diagnosis:
+def diagnose(evidence: Evidence, framework: str | None) -> Diagnosis:
     timeline = evidence.timeline
+    # Work that needs no eager side comes first.
+    for buffer in timeline.at_peak:
+        evidence.attribution.source(buffer)
+    join = evidence.eager.join
     free = evidence.candidates
     claimed: set[Buffer] = set()
     reported: list[tuple[Finding, Suspect]] = []

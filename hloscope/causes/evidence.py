@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Protocol
 
-from hloscope.memory.eager import Estimate
+from hloscope.memory.eager import Estimate, OpKey
 from hloscope.memory.flow import Buffer, descent
+from hloscope.memory.join import Join
 from hloscope.memory.sources import Attribution
 from hloscope.memory.timeline import Span, Timeline
 from hloscope.model.hlo import Instruction, Source
@@ -39,12 +41,25 @@ class Suspect:
     """For a cause that holds no buffers."""
 
 
+class EagerEvidence(Protocol):
+    """Asked for as late as possible, since it may still be in the making."""
+
+    @property
+    def estimate(self) -> Estimate | None: ...
+
+    @property
+    def repeated_ops(self) -> frozenset[OpKey]: ...
+
+    @property
+    def join(self) -> Join | None: ...
+
+
 @dataclass(frozen=True)
 class Evidence:
     timeline: Timeline
     attribution: Attribution
-    estimate: Estimate | None
     backend: str | None
+    eager: EagerEvidence
 
     @cached_property
     def candidates(self) -> list[Buffer]:

@@ -22,6 +22,8 @@ Group = list[tuple[Instruction, list[Buffer]]]
 def fusion_fan_in(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
     timeline, available = evidence.timeline, set(free)
     groups: dict[Source | None, Group] = {}
+    if not evidence.is_notable(free):
+        return
     least_operands = 1 if evidence.backend == "gpu" else _MANY_OPERANDS
     for step, read in timeline.flow.inputs.items():
         fusion = timeline.schedule.steps[step]
@@ -33,7 +35,8 @@ def fusion_fan_in(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
             [b for b in dying if b.instruction and b.instruction.opcode not in ("parameter", "constant")]
         )
         own = [buffer for buffer in terms if buffer in available]
-        if not own:
+        # Looking inside a fusion is slow, so one with few operands is opened only if they matter at the peak.
+        if not own or (len(terms) < _MANY_OPERANDS and not evidence.is_notable(own)):
             continue
         count = _term_count(evidence, fusion, terms)
         if count < _MANY_OPERANDS or (count == len(terms) and len({buffer.start for buffer in terms}) == 1):

@@ -15,12 +15,16 @@ _MANY_EARLY = 3
 
 
 def merged_recompute(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
-    timeline, estimate = evidence.timeline, evidence.estimate
+    timeline = evidence.timeline
     shared = [buffer for buffer in free if len(buffer.uses) > 1]
-    if estimate is None or not evidence.is_notable(shared):
+    if not evidence.is_notable(shared):
         return
-    attribution = evidence.attribution
-    kept = [b for b in shared if (attribution.op_name(b), attribution.source(b), b.size_bytes) in estimate.repeated]
+    held = {buffer: timeline.at_peak[buffer] for buffer in shared if buffer in timeline.at_peak}
+    join = evidence.eager.join
+    if join is None or not evidence.is_worth_reporting(join.excess_bytes(held)):
+        return  # eager mode keeps them too, so the slow search for repeats would find nothing
+    attribution, repeated = evidence.attribution, evidence.eager.repeated_ops
+    kept = [b for b in shared if (attribution.op_name(b), attribution.source(b), b.size_bytes) in repeated]
     # What is made only to make them goes with them.
     precursors = [b for buffer in kept for b in timeline.flow.inputs.get(buffer.start, ()) if len(b.uses) == 1]
     if kept:

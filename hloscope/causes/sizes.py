@@ -20,7 +20,7 @@ _USUAL_WORKSPACE_BYTES = 32 * MIB
 
 
 def dynamic_bound(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
-    estimate = evidence.estimate
+    estimate = evidence.eager.estimate
     if estimate is None or not estimate.dynamic_ops:
         return
     names = estimate.dynamic_ops

@@ -7,14 +7,14 @@ import json
 import sys
 from typing import Any
 
-from hloscope.api.analysis import Analysis, load
+from hloscope.api.analysis import Analysis, open_path
 from hloscope.model.errors import HloscopeError
 from hloscope.model.units import parse_size
 from hloscope.render.words import printable
 
 
 def add_dump_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", help="a dump directory, or any one file of a module")
+    parser.add_argument("path", metavar="PATH", help="a dump directory, archive or URL, or any one file of a module")
     add_module_option(parser)
 
 
@@ -50,7 +50,7 @@ def size(text: str) -> int:
 
 
 def load_from(arguments: argparse.Namespace) -> Analysis:
-    return load(arguments.path, arguments.module, source_dir=getattr(arguments, "source_dir", None))
+    return open_path(arguments.path, arguments.module, source_dir=getattr(arguments, "source_dir", None), may_fork=True)
 
 
 def print_json(data: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import gc
 import os
 import sys
@@ -20,6 +21,7 @@ COMMANDS = {
     "diff": "show what changed between two dumps",
     "fit": "say what would make a program fit a budget",
     "oom": "diagnose an out-of-memory error from its log",
+    "scan": "find the modules that matter in many dump directories",
 }
 BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
 
@@ -69,5 +71,7 @@ def entry() -> None:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = BROKEN_PIPE
-    gc.freeze()
-    sys.exit(status)
+    # Freeing those objects one by one would take a tenth of the run.
+    atexit._run_exitfuncs()
+    sys.stderr.flush()
+    os._exit(status)

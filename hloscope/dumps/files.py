@@ -2,36 +2,43 @@
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hloscope.model.names import short_module_name
 
 BEFORE, AFTER, ASSIGNMENT, VALUES, RANGES, TARGET = "before", "after", "assignment", "values", "ranges", "target"
 
 # [1712345678.]module_0007[.jit_step].sm_9.0a_gpu_after_optimizations-buffer-assignment.txt
-_MODULE_FILE = re.compile(r"(?:\d+\.)?module_(\d{4,})(\..*)?$")
+_MODULE_FILE = re.compile(r"(?:(\d+)\.)?module_(\d{4,12})(\..*)?$")
 _STAGE = re.compile(
-    r"\.(?:(before_optimizations)|((?:sm_[\d.]+[a-z]?_|\w+_)?gpu_|cpu_)?after_optimizations"
-    r"(-buffer-assignment|-buffer-assignment-values|-live-range)?)\.txt$"
-    r"|\.(gpu_target_config\.pbtxt|target_arguments\.txt)$"
+    r"\.(?:(?:(before_optimizations)|((?:sm_[\d.]+[a-z]?_|\w+_)?gpu_|cpu_)?after_optimizations"
+    r"(-buffer-assignment|-buffer-assignment-values|-live-range)?)|(gpu_target_config|target_arguments))"
+    # What a browser or a file manager adds to a copy, and a compressor's ending.
+    r"( ?\(\d+\)|[ -]+[Cc]opy(?: \d+)?)?\.(?:txt|pbtxt)(?: ?\(\d+\))?(?:\.(?:gz|bz2|xz|zst))?$"
 )
 _ROLES = {None: AFTER, "-buffer-assignment": ASSIGNMENT, "-buffer-assignment-values": VALUES, "-live-range": RANGES}
 # TPU compilers add their revision to the module's name.
 _TPU_REVISION = re.compile(r"\.cl_\d+$")
+_NEVER_TEXT = re.compile(
+    r"\.(?:pb|pb\.gz|ll|o|so|ptx|cubin|mlir|dot|html|pyc?|ipynb|debug_options|pbtxt|json|png|svg|pdf|csv|md|np[yz])$"
+)
 
 
-@dataclass(frozen=True)
-class DumpFile:
+class DumpFile(NamedTuple):
     path: str
+    shown: str | None = None
+    """Where the user knows it from, if `path` is an unpacked or downloaded copy."""
+    data: bytes | None = None
+    """Its content, for a worker on another machine."""
 
     def __str__(self) -> str:
-        return self.path
+        return self.shown or self.path
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class ModuleFiles:
     directory: str
     number: int | None
@@ -40,40 +47,44 @@ class ModuleFiles:
     backend: str | None
     files: Mapping[str, DumpFile]
     """By role."""
+    note: str | None = None
 
     @property
     def label(self) -> str:
         return short_module_name(self.name) + ("" if self.number is None else f" (id {self.number})")
 
+    @property
+    def main_file(self) -> DumpFile:
+        return next(self.files[role] for role in (AFTER, ASSIGNMENT, BEFORE, RANGES, VALUES) if role in self.files)
+
+
+class FileName(NamedTuple):
+    number: int
+    module: str
+    role: str
+    backend: str | None
+    variant: str
+    """A timestamp or a copy's mark: what tells two runs' files apart in one folder."""
+
 
 def module_number(file_name: str) -> int | None:
     """The id of the module that any dumped file belongs to."""
     found = _MODULE_FILE.match(file_name)
-    return int(found[1]) if found else None
+    return int(found[2]) if found else None
 
 
-def group_files(directory: str, file_names: Iterable[str]) -> list[ModuleFiles]:
-    """The modules among one directory's files, in order of id."""
-    groups: dict[int, dict[str, dict[str, DumpFile]]] = {}
-    backends: dict[tuple[int, str], str] = {}
-    for file_name in sorted(file_names):
-        found = _MODULE_FILE.match(file_name)
-        stage = found and found[2] and _STAGE.search(found[2])
-        if not found or not stage:
-            continue
-        number = int(found[1])
-        name, is_tpu = _TPU_REVISION.subn("", found[2][: stage.start()])
-        name = name.removeprefix(".")
-        role = BEFORE if stage[1] else TARGET if stage[4] else _ROLES[stage[3]]
-        groups.setdefault(number, {}).setdefault(name, {})[role] = DumpFile(os.path.join(directory, file_name))
-        if is_tpu or stage[2]:
-            backends[number, name] = "tpu" if is_tpu else stage[2][-4:-1]
-    modules = []
-    for number, named in sorted(groups.items()):
-        # A name is dropped stem by stem, so one module can have files with and without it.
-        nameless = named.pop("") if len(named) == 2 and "" in named else {}
-        for name, files in named.items():
-            if files.keys() - {TARGET}:
-                backend = backends.get((number, name)) or backends.get((number, ""))
-                modules.append(ModuleFiles(directory, number, name, backend, {**nameless, **files}))
-    return modules
+def read_file_name(file_name: str) -> FileName | None:
+    """None for anything but the files that are read: per-pass dumps and later stages are not the module."""
+    found = _MODULE_FILE.match(file_name)
+    stage = found and found[3] and _STAGE.search(found[3])
+    if not found or not stage:
+        return None
+    name, is_tpu = _TPU_REVISION.subn("", found[3][: stage.start()])
+    role = BEFORE if stage[1] else TARGET if stage[4] else _ROLES[stage[3]]
+    backend = "tpu" if is_tpu else stage[2][-4:-1] if stage[2] else None
+    return FileName(int(found[2]), name.removeprefix("."), role, backend, (found[1] or "") + (stage[5] or ""))
+
+
+def could_be_renamed(file_name: str) -> bool:
+    """Whether a file's content is worth a look. macOS leaves "._name" files beside copies."""
+    return not file_name.startswith(".") and not _NEVER_TEXT.search(file_name) and module_number(file_name) is None

@@ -1,111 +1,114 @@
-"""Finds the modules under a path, and picks one."""
+"""Finds the modules under a path."""
 
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from hloscope.dumps.files import AFTER, ASSIGNMENT, BEFORE, ModuleFiles, group_files, module_number
+from hloscope.dumps.containers import ARCHIVE_NAME, download, is_archive, is_url, split_printed_dump, unpack_archive
+from hloscope.dumps.files import DumpFile, ModuleFiles, could_be_renamed, module_number
+from hloscope.dumps.grouping import group_files, recognise
 from hloscope.dumps.text import read_text
 from hloscope.model.errors import HloscopeError
-from hloscope.model.names import short_module_name
 
+MAX_ARCHIVE_NESTING = 2
 HOW_TO_DUMP = "To make a dump, run the program with XLA_FLAGS=--xla_dump_to=DIR."
-_DEVICE_ALLOCATION = re.compile(r"\nallocation \d+: (?:0x\w+, )?size (\d{1,19})(?!\d|.*(?:, color [1-9]|thread-local))")
 
 
-def find_modules(path: str) -> list[ModuleFiles]:
-    """Every module in a directory tree, or the one that a file belongs to. Never empty."""
-    if os.path.isdir(path):
-        modules = list(_walk(path))
-        if not modules:
-            problem = "holds no XLA text dump (module_*.txt files)" if os.listdir(path) else "is empty"
-            raise HloscopeError(f"{path}: the directory {problem}. {HOW_TO_DUMP}")
-        return modules
-    if not os.path.exists(path):
+def find_modules(path: str, *, problems: list[tuple[str, str]] | None = None) -> list[ModuleFiles]:
+    """Every module in a directory tree, archive or URL, or the one that a file belongs to. Never empty.
+
+    With `problems`, a subfolder or inner archive that cannot be read is noted there instead of raising.
+    """
+    local, shown, wanted = path, None, ""
+    if is_url(path):
+        local, shown, wanted = download(path)
+    elif not os.path.exists(path):
         raise HloscopeError(f"{path}: no such file or directory. Give a dump directory, or one file of a module.")
-    directory, file_name = os.path.split(path)
-    number = module_number(file_name)
-    modules = [m for m in group_files(directory, os.listdir(directory or ".")) if m.number == number]
+    elif not os.path.isdir(path):
+        local, wanted = os.path.split(path)
+    if wanted:
+        return _modules_of_file(local, shown, wanted, problems)
+    modules = list(_walk(local, shown, problems, 0))
+    if not modules and not problems:
+        problem = "holds no XLA text dump (module_*.txt files)" if os.listdir(local) else "is empty"
+        raise HloscopeError(f"{path}: the directory {problem}. {HOW_TO_DUMP}")
+    return modules
+
+
+def _modules_of_file(
+    directory: str, shown: str | None, name: str, problems: list[tuple[str, str]] | None
+) -> list[ModuleFiles]:
+    file = DumpFile(os.path.join(directory, name), shown and f"{shown}/{name}")
+    number = module_number(name)
+    if not os.path.isfile(file.path):
+        modules = []
+    elif number is None and not recognise(file):
+        inside = unpack_archive(file) if is_archive(file) else split_printed_dump(file)
+        modules = list(_walk(inside, str(file), problems, 1)) if inside else []
+    else:
+        files = _list(directory, shown)[0]
+        own = {n: f for n, f in files.items() if number is None or module_number(n) in (number, None)}
+        # A renamed file is looked at whatever its ending.
+        own = own if number is not None else {**{n: f for n, f in own.items() if n != name}, "renamed": file}
+        modules = group_files(directory, own)
+        modules = [m for m in modules if file in m.files.values()] or [m for m in modules if m.number == number]
+        modules = [m for m in modules if f".{m.name}." in name] or modules
     if not modules:
         raise HloscopeError(
-            f"{path}: not a file of an XLA text dump. For an error log, use `hloscope oom`. {HOW_TO_DUMP}"
+            f"{file}: not a file of an XLA text dump. For an error log, use `hloscope oom`. {HOW_TO_DUMP}"
         )
-    return [m for m in modules if f".{m.name}." in file_name] or modules
+    return modules
 
 
-def _walk(top: str) -> Iterator[ModuleFiles]:
-    def refuse(error: OSError) -> None:
-        raise HloscopeError(f"{error.filename}: cannot be listed ({error.strerror}). Check its permissions.")
-
-    for directory, subdirectories, file_names in os.walk(top, onerror=refuse):
-        subdirectories.sort()
-        yield from group_files(directory, file_names)
-
-
-def matching(modules: Sequence[ModuleFiles], wanted: str | int) -> list[ModuleFiles]:
-    """By id, else by whole name, else by a part of the name."""
-    text = str(wanted)
-    found = (
-        [m for m in modules if text.isdecimal() and m.number == int(text)]
-        or [m for m in modules if text in (m.name, short_module_name(m.name), m.name.removeprefix("jit_"))]
-        or [m for m in modules if not text.isdecimal() and text in m.name]
-    )
-    if not found:
-        listed = ", ".join(m.label for m in modules[:12]) + (", ..." if len(modules) > 12 else "")
-        raise HloscopeError(f"{modules[0].directory or '.'}: no module matches {text!r}. Choose one of: {listed}")
-    return found
+def _list(directory: str, shown: str | None) -> tuple[dict[str, DumpFile], list[str]]:
+    """Files and subfolders. A broken link counts as a file, so that reading it says so. A pipe would block."""
+    files, folders = {}, []
+    try:
+        with os.scandir(directory or ".") as entries:
+            for entry in entries:
+                if entry.is_file() or (entry.is_symlink() and not os.path.exists(entry.path)):
+                    files[entry.name] = DumpFile(os.path.join(directory, entry.name), shown and f"{shown}/{entry.name}")
+                elif entry.is_dir() and not entry.name.startswith((".", "__MACOSX")):
+                    folders.append(entry.name)
+    except OSError as error:
+        raise HloscopeError(
+            f"{shown or directory}: cannot be listed ({error.strerror}). Check its permissions."
+        ) from None
+    return files, folders
 
 
-def failed_module(
-    modules: Sequence[ModuleFiles],
-    name: str | None,
-    requested_bytes: int | None,
-    rounding_bytes: int,
-    is_compiling: bool,
-) -> tuple[ModuleFiles | None, str]:
-    """The module that a failure belongs to, and how that is known. A request is for one whole allocation."""
-    named = [m for m in modules if name and (m.name == name or (name.endswith("__") and m.name.startswith(name)))]
-    named = named or [m for m in modules if name and short_module_name(m.name) == short_module_name(name)]
-    if name and not named:
-        return None, f"The dump has no module named {short_module_name(name)}. Is it from the same run?"
-    unfinished = [m for m in named or modules if ASSIGNMENT not in m.files]
-    if is_compiling and unfinished:
-        return unfinished[-1], f"Compilation of {unfinished[-1].label} never finished."
-
-    def asks_for_it(module: ModuleFiles) -> bool:
-        sizes = _DEVICE_ALLOCATION.findall(read_text(module.files[ASSIGNMENT])) if ASSIGNMENT in module.files else []
-        # A TPU's compiler states a sum, with what it reserves besides.
-        slack = rounding_bytes + 256 + (requested_bytes or 0) // 20 * is_compiling
-        wholes = [*map(int, sizes), *[sum(map(int, sizes))] * is_compiling]
-        return requested_bytes is not None and any(abs(size - requested_bytes) <= slack for size in wholes)
-
-    sized = list(filter(asks_for_it, named or modules))
-    if not sized and not named:
-        return None, "No module of the dump has an allocation of the requested size. Is it from the same run?"
-    chosen = largest(sized or named)
-    by = " and ".join(["name"] * bool(named) + ["requested size"] * bool(sized))
-    others = f" {len(sized or named) - 1} more match as well." * (len(sized or named) > 1)
-    return chosen, f"The module that failed is {chosen.label}, by {by}.{others}"
+def _walk(top: str, shown: str | None, problems: list[tuple[str, str]] | None, depth: int) -> Iterator[ModuleFiles]:
+    """Follows links, but enters each directory once. Archives are opened only where no module lies unpacked."""
+    pending, seen = [(top, shown)], set()
+    while pending:
+        directory, shown = pending.pop()
+        try:
+            if (real := os.path.realpath(directory)) in seen:
+                continue
+            seen.add(real)
+            files, folders = _list(directory, shown)
+            pending += [(os.path.join(directory, n), shown and f"{shown}/{n}") for n in sorted(folders, reverse=True)]
+            modules = group_files(directory, files)
+            yield from modules
+            for name in sorted(files) if not modules and depth < MAX_ARCHIVE_NESTING else ():
+                if inside := _opened(name, files[name], problems):
+                    yield from _walk(inside, str(files[name]), problems, depth + 1)
+        except HloscopeError as error:
+            if problems is None:
+                raise
+            problems.append((shown or directory, str(error)))
 
 
-def skim_allocated_bytes(module: ModuleFiles) -> int | None:
-    """From the allocations' headings alone, unchecked."""
-    if ASSIGNMENT not in module.files:
-        return None
-    return sum(map(int, _DEVICE_ALLOCATION.findall(read_text(module.files[ASSIGNMENT]))))
-
-
-def largest(modules: Sequence[ModuleFiles]) -> ModuleFiles:
-    """By allocated bytes, skimmed from the headings. Modules with no assignment come last, by length."""
-    if len(modules) == 1:
-        return modules[0]
-
-    def rank(module: ModuleFiles) -> tuple[int, int]:
-        if (size_bytes := skim_allocated_bytes(module)) is not None:
-            return 1, size_bytes
-        hlo = module.files.get(AFTER) or module.files.get(BEFORE)
-        return 0, len(read_text(hlo)) if hlo else 0
-
-    return max(modules, key=rank)
+def _opened(name: str, file: DumpFile, problems: list[tuple[str, str]] | None) -> str | None:
+    try:
+        if ARCHIVE_NAME.search(name) and not name.startswith("."):
+            return unpack_archive(file)
+        if could_be_renamed(name) and "*** Begin module_" in read_text(file, head_bytes=1 << 16):
+            return split_printed_dump(file)
+    except HloscopeError as error:
+        if ARCHIVE_NAME.search(name):
+            if problems is None:
+                raise
+            problems.append((str(file), str(error)))
+    return None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from hloscope.dumps.files import AFTER, ASSIGNMENT, BEFORE, RANGES, TARGET, VALUES, ModuleFiles
 from hloscope.dumps.text import read_text
 from hloscope.model.assignment import Assignment, LiveRanges
@@ -43,15 +45,15 @@ def _read(module: ModuleFiles) -> Dump:
         notes.append(_why_no_assignment(module))
     elif after is None:
         notes.append("The optimised HLO (after_optimizations.txt) is missing, so causes and source lines are unknown.")
-    main = next(files[role] for role in (AFTER, ASSIGNMENT, BEFORE) if role in files)
+    notes += [module.note] if module.note else []
     name = hlo.name if hlo else module.name
     framework = framework_of(hlo) if hlo else None
     target = parse_target(read_text(files[TARGET])) if TARGET in files else (None, None)
     return Dump(
-        str(main),
+        str(module.main_file),
         name,
         module.number,
-        module.backend,
+        module.backend or _backend_of(after),
         framework,
         before,
         after,
@@ -122,7 +124,7 @@ def _check_against_hlo(module: ModuleFiles, hlo: Module, assignment: Assignment,
         for value in allocation.values:
             defined.add(value.instruction)
             if instruction := scheduled.get(value.instruction):
-                shape = instruction.shape.at(value.shape_index)
+                shape = instruction.shape.at(value.shape_index) if value.shape_index else instruction.shape
                 if shape is None or shape.text != value.shape.text:
                     disagreeing.add(value.instruction)
     defined |= assignment.thread_local
@@ -138,7 +140,10 @@ def _check_against_hlo(module: ModuleFiles, hlo: Module, assignment: Assignment,
 
 
 def _check_same_program(module: ModuleFiles, before: Module, after: Module) -> None:
-    def arguments(hlo: Module) -> list[tuple[str, int]]:
+    def arguments(hlo: Module) -> object:
+        if all("entry_computation_layout=" in each.header for each in (before, after)):  # spares parsing the entry
+            signature = hlo.header.partition("entry_computation_layout=")[2].partition("->")[0]
+            return re.findall(r"\w+\[[^\]]*\]", signature)
         parameters = (i for i in hlo.entry.instructions.values() if i.opcode == "parameter")
         return sorted((i.literal, i.shape.logical_bytes) for i in parameters)
 
@@ -150,6 +155,18 @@ def _check_same_program(module: ModuleFiles, before: Module, after: Module) -> N
             f"{module.files[BEFORE]} and the optimised HLO beside it differ in name or arguments, "
             "so the folder mixes two runs"
         )
+
+
+def _backend_of(module: Module | None) -> str | None:
+    """For files that have lost their names: the GPU and TPU compilers leave marks of their own."""
+    if module is None:
+        return None
+    text = module.header + "".join(
+        instruction.config + instruction.attributes for instruction in module.entry.instructions.values()
+    )
+    return (
+        "tpu" if ":T(" in text else "gpu" if "operation_queue_id" in text or "fingerprint_before_lhs" in text else "cpu"
+    )
 
 
 def _why_no_assignment(module: ModuleFiles) -> str:

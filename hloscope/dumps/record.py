@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import fields
+from functools import lru_cache
 from typing import Any
 
 from hloscope.dumps.files import ModuleFiles
 from hloscope.dumps.output import write_atomically
 from hloscope.dumps.text import read_text
-from hloscope.model.eager import EagerArray, EagerOp, EagerRun, EagerSide, MeasuredStep
+from hloscope.model.eager import EagerOp, EagerRun, EagerSide, MeasuredStep
 from hloscope.model.errors import FormatError, HloscopeError
 from hloscope.model.hlo import Source
 from hloscope.model.record import GpuReading, Record
@@ -42,7 +44,8 @@ def save_module(module: ModuleFiles, directory: str) -> None:
     except OSError as error:
         raise HloscopeError(f"{directory}: cannot be written ({error.strerror}). Choose another place.") from None
     for file in module.files.values():
-        write_atomically(os.path.join(directory, os.path.basename(file.path)), read_text(file))
+        name = re.sub(r"\.(gz|bz2|xz|zst)$", "", os.path.basename(file.path))
+        write_atomically(os.path.join(directory, name), read_text(file))
     if run := find_run(module.directory):
         readings = run.get("gpu", {})
         own = readings.get(os.path.basename(module.directory)) or readings.get(".")
@@ -55,7 +58,14 @@ def find_run(module_directory: str) -> Json | None:
     for _ in range(3):
         if os.path.isfile(path := os.path.join(top, FILE_NAME)):
             own = os.path.relpath(folder, top).split(os.sep)[0]
-            return next((run for run in _read(path)["runs"] if run["folder"] == own), None)
+            return next(
+                (
+                    run
+                    for run in _cached(path, os.stat(path).st_mtime_ns, os.stat(path).st_ino)["runs"]
+                    if run["folder"] == own
+                ),
+                None,
+            )
         top = os.path.dirname(top)
     return None
 
@@ -69,6 +79,12 @@ def read_record(module_directory: str) -> Record:
         return Record(notes=(f"{error}. Its measurements are left out.",))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         return Record(notes=(f"{FILE_NAME} is damaged ({error!r}). Its measurements are left out.",))
+
+
+@lru_cache(maxsize=4)
+def _cached(path: str, *version: int) -> Json:
+    """A scan asks once for each of a run's thousands of modules."""
+    return _read(path)
 
 
 def _read(path: str) -> Json:
@@ -112,8 +128,8 @@ def _side(series: Json) -> EagerSide:
 
 def _run(run: Json) -> EagerRun:
     ops = [EagerOp(str(name), Source(str(file), int(line)) if file else None) for name, file, line, _ in run["ops"]]
-    arrays = [EagerArray(int(first), int(last), int(size), str(shape)) for first, last, size, shape in run["arrays"]]
-    if not ops or not all(0 <= array.first < len(ops) for array in arrays):
+    arrays = [(int(first), int(last), int(size), str(shape)) for first, last, size, shape in run["arrays"]]
+    if not ops or not all(0 <= array[0] < len(ops) for array in arrays):
         raise ValueError("an array is made by no op")
     return EagerRun(ops, [int(op[3]) for op in run["ops"]], arrays)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import io
 import zlib
 from collections.abc import Iterator
@@ -19,15 +20,20 @@ def compression_of(head: bytes) -> str | None:
     return next((module for magic, module in _COMPRESSIONS.items() if head.startswith(magic)), None)
 
 
-def decompressed(stream: IO[bytes]) -> IO[bytes]:
-    """By content, not by name."""
-    buffered = stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(stream)  # type: ignore[type-var]
-    module = compression_of(buffered.peek(8))
+@contextlib.contextmanager
+def decompressed(stream: IO[bytes]) -> Iterator[IO[bytes]]:
+    """By content, not by name. The stream itself stays open."""
+    if isinstance(stream, io.BufferedReader):
+        module = compression_of(stream.peek(8))
+    else:
+        module = compression_of(stream.read(8))
+        stream.seek(0)
     try:
-        opened: IO[bytes] = import_module(module).open(buffered, "rb") if module else buffered
+        opened = import_module(module).open(stream, "rb") if module else contextlib.nullcontext(stream)
     except ImportError:
         raise MissingDependencyError("Reading a .zst file", "zstandard") from None
-    return opened
+    with opened as plain:
+        yield plain
 
 
 def is_stream_error(error: Exception) -> bool:
@@ -47,12 +53,17 @@ def encoding_of(head: bytes) -> str:
 
 def text_blocks(stream: IO[bytes], origin: str, problems: list[str]) -> Iterator[str]:
     """A log in blocks that end with a line where they can. If it breaks off, what came before still counts."""
-    source = decompressed(stream)
+    with decompressed(stream) as source:
+        # A decompressor that fails loses the whole read, so it is asked for little at a time.
+        yield from _blocks(source, _BLOCK_BYTES if source is stream else 1 << 13, origin, problems)
+
+
+def _blocks(source: IO[bytes], read_bytes: int, origin: str, problems: list[str]) -> Iterator[str]:
     decoder, rest, is_done = None, "", False
     while not is_done:
         data = bytearray()
         try:
-            while len(data) < _BLOCK_BYTES and (part := source.read(1 << 13 if source is not stream else _BLOCK_BYTES)):
+            while len(data) < _BLOCK_BYTES and (part := source.read(read_bytes)):
                 data += part
             is_done = len(data) < _BLOCK_BYTES
         except Exception as error:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 
 from hloscope.memory.eager_order import program_order
 from hloscope.memory.eager_trace import BACKWARD, FORWARD, Array, Op, Trace
 from hloscope.memory.sources import Locator
-from hloscope.memory.timeline import series
 from hloscope.model.eager import EagerArray, EagerOp, EagerRun, EagerSide
 from hloscope.model.hlo import Module, Source
+from hloscope.model.names import TENSORFLOW
 
 OpKey = tuple[str, Source | None, int]
 """What survives optimisation: op name, source line and size."""
@@ -25,8 +26,11 @@ class Estimate:
     dynamic_origins: tuple[Source | None, ...]
     """The lines where such sizes arise."""
     constant_sizes: frozenset[int]
-    _order: list[Op]
-    """The dearest run."""
+    order: list[Op] | None
+    """The dearest run, which `repeated` needs."""
+
+    def without_trace(self) -> Estimate:
+        return replace(self, order=None)
 
     @cached_property
     def repeated(self) -> frozenset[OpKey]:
@@ -35,7 +39,7 @@ class Estimate:
         first: dict[object, Op] = {}
         again, taped = set(), set()
         ops = self.side.dearest.ops
-        for op in self._order:
+        for op in self.order or ():
             instruction, result = op.instruction, op.outputs[-1] if op.outputs else None
             if result is None or result.is_static:
                 continue
@@ -50,7 +54,8 @@ class Estimate:
         return frozenset(again - taped)
 
 
-def estimate_eager(module: Module, framework: str | None, locator: Locator) -> Estimate:
+def estimate_eager(module: Module, framework: str | None) -> Estimate:
+    locator = Locator(module, named_in=module if framework == TENSORFLOW else None)
     dear = Trace(module, framework, dearest=True)
     order = program_order(dear)
     runs = [_run(dear, order, locator)]
@@ -74,53 +79,55 @@ def _same_constants(one: Op, other: Op) -> bool:
 
 def _run(trace: Trace, order: list[Op], locator: Locator) -> EagerRun:
     end = len(order)
-    release = _release_steps(order)
-    for step, op in enumerate(order):
-        tape_end, call_start, call_end = release[step]
-        for view in op.inputs:
-            array = view.base
-            maker = array.op
-            if maker is None:
-                continue
-            last = call_end if maker.step < call_start else step
-            if op.phase == BACKWARD and maker.phase != BACKWARD and not array.is_static:
-                last, array.taped = tape_end, True
-            if last > array.last:
-                array.last = last
+    _set_last_steps(order)
     for array in trace.results:
         array.base.last = end
-    made = []
+    made: list[EagerArray] = []
+    ops: list[EagerOp] = []
+    known: dict[object, EagerOp] = {}
     for step, op in enumerate(order):
+        key = (op.name, op.site.location)
+        ops.append(known.get(key) or known.setdefault(key, EagerOp(op.name, locator.source(op.site))))
         # What a joined op makes only for itself never exists outside its kernel.
         for array in op.outputs:
             if array.last >= 0 or array is op.outputs[-1]:
-                made.append(EagerArray(step, max(array.last, step), array.size_bytes, array.shape.text))
-    ops = [EagerOp(op.name, locator.source(op.site)) for op in order] + [EagerOp("return", None)]
-    spans = [(a.first, a.last, a.size_bytes) for a in made]
-    spans += [(0, end, trace.resident_bytes), (end, end, trace.unmade_result_bytes)]
-    return EagerRun(ops, series(spans, end + 1), made)
+                made.append((step, array.last if array.last > step else step, array.size_bytes, array.shape.text))
+    ops.append(EagerOp("return", None))
+    changes = [0] * (end + 2)
+    changes[0] = trace.resident_bytes
+    changes[end] += trace.unmade_result_bytes
+    for first, last, size_bytes, _ in made:
+        changes[first] += size_bytes
+        changes[last + 1] -= size_bytes
+    live_bytes = list(accumulate(changes[:-1]))
+    floor = max(live_bytes) >> 18  # too small for a finding, and most arrays are
+    return EagerRun(ops, live_bytes, [array for array in made if array[2] > floor])
 
 
-def _release_steps(order: list[Op]) -> list[tuple[int, int, int]]:
-    """For each step: where its backward pass ends, and where the library call that it is part of starts and ends.
+def _set_last_steps(order: list[Op]) -> None:
+    """An array lives until its last use, but for two things that hold it longer.
 
-    A function such as `softmax` is several ops from one place in the user's code, and its caller holds the arguments
-    until it returns.
+    The tape holds a forward value until its backward pass ends. And a function such as `softmax` is several ops from
+    one place in the user's code, whose caller holds the arguments until it returns.
     """
-    starts = list(range(len(order)))
-    for step in range(1, len(order)):
-        location = order[step].site.location
-        if isinstance(location, int) and location == order[step - 1].site.location and order[step].phase != BACKWARD:
-            starts[step] = starts[step - 1]
-    steps = []
-    tape_end = call_end = -1
+    places = [op.site.location if op.phase != BACKWARD and op.site.location.__class__ is int else op for op in order]
+    tape_end, call_start, call_end = -1, len(order), 0
     for step in reversed(range(len(order))):
-        phase = order[step].phase
-        if phase == BACKWARD and tape_end < 0:
+        op = order[step]
+        if step < call_start:
+            call_start = call_end = step
+            while call_start and places[call_start - 1] == places[step]:
+                call_start -= 1
+        is_backward = op.phase == BACKWARD
+        if is_backward and tape_end < 0:
             tape_end = step
-        elif phase == FORWARD:
+        elif op.phase == FORWARD:
             tape_end = -1  # any backward ops before this belong to an earlier training step
-        if step + 1 == len(order) or starts[step + 1] != starts[step]:
-            call_end = step
-        steps.append((tape_end, starts[step], call_end))
-    return steps[::-1]
+        for view in op.inputs:
+            array = view.base
+            if maker := array.op:
+                last = call_end if maker.step < call_start else step
+                if is_backward and maker.phase != BACKWARD and not array.is_static:
+                    last, array.taped = tape_end, True
+                if last > array.last:
+                    array.last = last

@@ -12,89 +12,85 @@ _DEPTH = attrgetter("depth")
 
 def program_order(trace: Trace) -> list[Op]:
     """Sets each op's `step`. Backward ops that no result needs are left out; eager mode never makes them."""
+    has_backward = _link(trace.ops)
     roots = sorted((array.op for array in trace.results if array.op), key=_DEPTH, reverse=True)
-    has_backward = any(op.phase == BACKWARD for op in trace.ops)
     if has_backward:
         # The forward pass runs whole, even where the branch that was taken leaves the gradient zero.
-        forward = [op for op in trace.ops if op.phase != BACKWARD and not _is_placeholder(op)]
-        late = _downstream_of_backward(trace.ops)
-        roots += sorted((op for op in forward if op not in late), key=_DEPTH, reverse=True)
-    order = _deepest_first(roots)
+        forward = (op for op in trace.ops if op.phase != BACKWARD and not op.is_late and not _is_placeholder(op))
+        roots += sorted(forward, key=_DEPTH, reverse=True)
+    order = _deepest_first(roots, 1)
     if has_backward:
-        order = _deepest_first(_hoisted(order, late))
+        order = _deepest_first(_hoisted(order), 2)
     for step, op in enumerate(order):
         op.step = step
     return order
 
 
 def _is_placeholder(op: Op) -> bool:
-    return all(array.is_static for array in op.outputs)
+    return not op.outputs or op.outputs[-1].is_static
 
 
-def _downstream_of_backward(ops: list[Op]) -> set[Op]:
-    late: set[Op] = set()
+def _link(ops: list[Op]) -> bool:
+    """Sets `producers`, deepest first, and `is_late`. Returns whether there is a backward pass."""
+    has_backward = False
     for op in ops:
-        if op.phase == BACKWARD:
-            if not _is_placeholder(op):
-                late.add(op)
-            continue
+        producers, is_late = [], False
         for array in op.inputs:
-            if array.op in late:
-                late.add(op)
-                break
-    return late
+            if producer := array.op:
+                producers.append(producer)
+                is_late = is_late or producer.is_late
+        if len(producers) > 1:
+            producers.sort(key=_DEPTH, reverse=True)
+        if op.phase == BACKWARD:
+            has_backward, is_late = True, is_late or not _is_placeholder(op)
+        op.producers, op.is_late = producers, is_late
+    return has_backward
 
 
-def _deepest_first(roots: Iterable[Op]) -> list[Op]:
+def _deepest_first(roots: Iterable[Op], visit: int) -> list[Op]:
     """Post-order, taking the operand with the longest history first: it was written first, as a rule."""
     order: list[Op] = []
-    done: dict[Op, bool] = {}
-    for root in roots:
-        pending = [root]
-        while pending:
-            op = pending[-1]
-            state = done.get(op)
-            if state is None:
-                done[op] = False
-                waiting = [array.op for array in op.inputs if array.op and array.op not in done]
-                if waiting:
-                    if len(waiting) > 1:
-                        waiting.reverse()
-                        waiting.sort(key=_DEPTH)
-                    pending += waiting
-                    continue
-            pending.pop()
-            if not state:
-                done[op] = True
+    for op in roots:
+        if op.visit == visit:
+            continue
+        op.visit, path = visit, []
+        remaining = iter(op.producers)
+        while True:
+            for producer in remaining:
+                if producer.visit != visit:
+                    path.append((op, remaining))
+                    producer.visit, op, remaining = visit, producer, iter(producer.producers)
+                    break
+            else:
                 order.append(op)
+                if not path:
+                    break
+                op, remaining = path.pop()
     return order
 
 
-def _hoisted(order: list[Op], late: set[Op]) -> list[Op]:
-    """Side results of differentiation move up to where their inputs are made.
+def _hoisted(order: list[Op]) -> list[Op]:
+    """Side results of differentiation move up to where their inputs are made. `step` holds the sort key for now.
 
     Eager mode computes a residual with its forward op, and a weight's gradient with its layer's. Post-order leaves
-    both until something asks for them. Ops that are left out here are pulled in by their first user.
+    both until something asks for them. Ops that get no key are pulled in by their first user.
     """
-    first_backward = next((at for at, op in enumerate(order) if op in late), len(order))
+    first_backward = next((at for at, op in enumerate(order) if op.is_late), len(order))
     # The longest history among the backward ops is the chain of cotangents, which stays where it is.
     spine: set[Op] = set()
     link = max((op for op in order if op.phase == BACKWARD), key=_DEPTH, default=None)
     while link and link not in spine:
         spine.add(link)
-        link = max((array.op for array in link.inputs if array.op in late and array.op), key=_DEPTH, default=None)
-    keys: dict[Op, int] = {}
+        link = next((producer for producer in link.producers if producer.is_late), None)
     has_markers = any(op.phase == FORWARD for op in order)
     for at, op in enumerate(order):
-        is_forward = op not in late and op.phase != BACKWARD
-        if at < first_backward and op.phase != BACKWARD:
-            keys[op] = at
-        elif is_forward:
-            anchors = [keys[a.op] for a in op.inputs if a.op in keys]
-            if op.phase == FORWARD or (anchors and not has_markers):
-                keys[op] = max(anchors, default=first_backward - 1)
-        elif op.phase != BACKWARD or op in spine:
-            keys[op] = at
-        elif anchors := [keys[a.op] for a in op.inputs if a.op in keys and a.op in late]:
-            keys[op] = max(anchors)
-    return sorted(keys, key=keys.__getitem__) + order
+        is_backward = op.phase == BACKWARD
+        if op in spine if is_backward else at < first_backward or op.is_late:
+            op.step = at
+        elif is_backward or op.phase == FORWARD or not has_markers:
+            for producer in op.producers:
+                if producer.step > op.step and producer.is_late == is_backward:
+                    op.step = producer.step
+            if op.step < 0 and op.phase == FORWARD:
+                op.step = max(first_backward - 1, 0)
+    return sorted((op for op in order if op.step >= 0), key=attrgetter("step")) + order

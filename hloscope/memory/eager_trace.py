@@ -7,6 +7,7 @@ Lowering spreads one framework op over several instructions; those are joined ag
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from hloscope.model.errors import FormatError
@@ -20,12 +21,28 @@ MAX_INLINED_INSTRUCTIONS = 20_000_000
 PLAIN, FORWARD, BACKWARD = 0, 1, 2
 
 _VIEWS = frozenset({"bitcast", "copy", "add-dependency", "domain", "set-dimension-size"})
+_SPECIAL = _VIEWS | {
+    *("tuple", "get-tuple-element", "opt-barrier", "call", "conditional", "while"),
+    *("broadcast", "reshape", "custom-call", "dynamic-slice", "convert"),
+}
 _ANNOTATION = re.compile(r'custom_call_target="(?:Sharding|xla\.sdy\.|annotate_device_placement|LayoutConstraint)')
 _JAX_MATERIALISES = {"broadcast": ("broadcast_in_dim",), "reshape": ("reshape", "squeeze", "broadcast_in_dim")}
 
 
 class Op:
-    __slots__ = ("depth", "inputs", "instruction", "name", "outputs", "phase", "site", "step")
+    __slots__ = (
+        "depth",
+        "inputs",
+        "instruction",
+        "is_late",
+        "name",
+        "outputs",
+        "phase",
+        "producers",
+        "site",
+        "step",
+        "visit",
+    )
 
     def __init__(self, instruction: Instruction, site: Instruction, name: str, phase: int, inputs: list[Array]) -> None:
         self.instruction, self.name, self.phase, self.inputs = instruction, name, phase, inputs
@@ -34,6 +51,10 @@ class Op:
         self.outputs: list[Array] = []
         self.depth = 0
         self.step = -1
+        self.visit = 0
+        self.is_late = False
+        """Part of the backward pass, or made from its results."""
+        self.producers: Sequence[Op] = ()
 
 
 class Array:
@@ -86,9 +107,17 @@ class Trace:
         held: dict[str, Held] = {}
         groups: dict[str, Op] = {}
         for instruction in computation.instructions.values():
-            opcode = instruction.opcode
-            operands = [held[n] if n in held else _hidden_element(held, n) for n in instruction.operands]
-            if opcode == "parameter":
+            opcode, names = instruction.opcode, instruction.operands
+            if len(names) == 1 and names[0] in held:
+                operands = [held[names[0]]]
+            else:
+                operands = [held[n] if n in held else _hidden_element(held, n) for n in names]
+            if opcode not in _SPECIAL and operands and not prefix:  # most instructions
+                op_name = instruction.op_name
+                own = phase or (BACKWARD if is_backward(op_name) else FORWARD if "jvp(" in op_name else PLAIN)
+                site = instruction if call is None or instruction.location else call
+                result = self._dispatch(instruction, site, op_name, own, operands, groups)
+            elif opcode == "parameter":
                 result = arguments.get(instruction.literal) or self._fresh(instruction.shape, None)
             elif opcode == "constant":
                 result = self._fresh(instruction.shape, None, is_static=True)
@@ -153,22 +182,34 @@ class Trace:
         operands: list[Held],
         groups: dict[str, Op],
     ) -> Held:
-        inputs = arrays(operands)
-        op = groups.get(name) if self._is_tf else self._same_primitive(instruction, name, inputs)
+        inputs, depth, is_static, may_join = operands, 0, True, False
+        for array in inputs:
+            if array.__class__ is list:
+                return self._dispatch(instruction, site, name, phase, arrays(operands), groups)
+            if not array.is_static:
+                is_static = False
+            if producer := array.op:
+                if producer.name == name:
+                    may_join = True
+                if producer.depth >= depth:
+                    depth = producer.depth + 1
+        op = groups.get(name) if self._is_tf else self._same_primitive(instruction, name, inputs) if may_join else None
         if op is None:
             op = Op(instruction, site, name, phase, inputs)
+            op.depth = depth
             self.ops.append(op)
             if self._is_tf and name and not name.startswith("XLA_"):
                 groups[name] = op
         else:
             op.inputs = [array for array in op.inputs + inputs if array.op is not op]
             op.instruction = instruction
-        is_static = True
-        for array in inputs:
-            is_static = is_static and array.is_static
-            if array.op and array.op is not op and array.op.depth >= op.depth:
-                op.depth = array.op.depth + 1
-        return self._fresh(instruction.shape, op, is_static and instruction.opcode not in ("custom-call", "rng"))
+            op.depth = max([op.depth, *(array.op.depth + 1 for array in op.inputs if array.op)])
+        shape = instruction.shape
+        is_static = is_static and instruction.opcode not in ("custom-call", "rng")
+        if shape.dynamic or shape.element_type == "tuple":
+            return self._fresh(shape, op, is_static)
+        op.outputs.append(array := Array(shape, shape.logical_bytes, op, is_static))
+        return array
 
     def _same_primitive(self, instruction: Instruction, name: str, inputs: list[Array]) -> Op | None:
         """JAX lowers `logistic` to a chain and `select_n` to a tree. Two uses of `add` in a row share their opcode."""
@@ -193,7 +234,7 @@ class Trace:
         return joined
 
     def _fresh(self, shape: Shape, op: Op | None, is_static: bool = False) -> Held:
-        if shape.elements or shape.is_tuple:
+        if shape.element_type == "tuple":
             return [self._fresh(part, op, is_static) for part in shape.elements]
         size_bytes = shape.logical_bytes
         if shape.dynamic and op:

@@ -59,11 +59,11 @@ class Join:
 
     @cached_property
     def _held(self) -> Counter[tuple[Source | str, int]]:
-        ops = self._run.ops
+        ops, step = self._run.ops, self.step
         return Counter(
-            (ops[a.first].source or ops[a.first].op_name, a.size_bytes)
-            for a in self._run.arrays
-            if a.first <= self.step <= a.last
+            (ops[first].source or ops[first].op_name, size_bytes)
+            for first, last, size_bytes, _ in self._run.arrays
+            if first <= step <= last
         )
 
     def excess_bytes(self, buffers: Mapping[Buffer, int]) -> int:

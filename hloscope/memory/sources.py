@@ -59,7 +59,7 @@ class Locator:
     def source(self, instruction: Instruction) -> Source | None:
         location = instruction.location
         if isinstance(location, int):
-            stack = self.stack(instruction)
+            stack = self._stacks.get(location) or self.stack(instruction)
             return stack[0].source if stack else None
         if self._named_in and (forward := self._forward_source(instruction.op_name)):
             return forward

@@ -33,6 +33,8 @@ class Timeline:
     """The values in device memory's temp allocations, by start."""
     live_bytes: list[int]
     allocated_bytes: int
+    shared_slots: dict[Buffer, list[Span]]
+    """The charges of those temporaries that overlap an older one."""
 
     @cached_property
     def peak_bytes(self) -> int:
@@ -67,23 +69,8 @@ class Timeline:
     def charges(self) -> dict[Buffer, list[Span]]:
         """When each temporary is the one that `live_at` charges, and with how much. Adds up to the temp bytes."""
         charges: dict[Buffer, list[Span]] = {}
-        live: dict[int, list[Buffer]] = {}
-        ends: dict[int, list[Buffer]] = {}
-        coverage = {b.allocation.number: Coverage() for b in self.temporaries}
-        upcoming = iter(self.temporaries)
-        buffer = next(upcoming, None)
-        for step in range(len(self.live_bytes)):
-            while buffer and buffer.start == step:
-                older = live.setdefault(buffer.allocation.number, [])
-                fresh = coverage[buffer.allocation.number].add(*_extent(buffer))
-                whole = fresh == buffer.size_bytes
-                charges[buffer] = [(step, buffer.end, fresh)] if whole else _left_over(buffer, older)
-                older.append(buffer)
-                ends.setdefault(buffer.end, []).append(buffer)
-                buffer = next(upcoming, None)
-            for ended in ends.pop(step, ()):
-                coverage[ended.allocation.number].remove(*_extent(ended))
-                live[ended.allocation.number].remove(ended)
+        for buffer in self.temporaries:
+            charges[buffer] = self.shared_slots.get(buffer, [(buffer.start, buffer.end, buffer.size_bytes)])
         return charges
 
 
@@ -92,6 +79,7 @@ def build_timeline(assignment: Assignment, live_ranges: LiveRanges, module: Modu
     buffers, residents, temporaries = [], [], []
     length = len(live_ranges.sequence) + 1
     changes = [0] * (length + 1)
+    shared: dict[Buffer, list[Span]] = {}
     for allocation in assignment.allocations:
         own = [
             Buffer(
@@ -108,14 +96,21 @@ def build_timeline(assignment: Assignment, live_ranges: LiveRanges, module: Modu
             continue
         if allocation.kind == "temporary":
             temporaries += own
-            _add_union(own, changes)
+            _add_union(own, changes, shared)
         else:
             residents.append(_resident(allocation, own))
             changes[0] += allocation.size_bytes
     temporaries.sort(key=lambda buffer: (buffer.start, -buffer.size_bytes))
     live_bytes = list(accumulate(changes[:length]))
     return Timeline(
-        schedule, Flow(schedule, buffers), buffers, residents, temporaries, live_bytes, assignment.allocated_bytes
+        schedule,
+        Flow(schedule, buffers),
+        buffers,
+        residents,
+        temporaries,
+        live_bytes,
+        assignment.allocated_bytes,
+        shared,
     )
 
 
@@ -125,7 +120,7 @@ def series(spans: Iterable[Span], length: int) -> list[int]:
     for first, last, size_bytes in spans:
         if first <= last and first < length:
             changes[first] += size_bytes
-            changes[min(last + 1, length)] -= size_bytes
+            changes[last + 1 if last < length else length] -= size_bytes
     return list(accumulate(changes[:length]))
 
 
@@ -133,19 +128,29 @@ def _extent(buffer: Buffer) -> tuple[int, int]:
     return buffer.value.offset_bytes, buffer.value.offset_bytes + buffer.size_bytes
 
 
-def _add_union(buffers: list[Buffer], changes: list[int]) -> None:
-    extents = [_extent(buffer) for buffer in buffers]
-    events = [(b.start, True, extent) for b, extent in zip(buffers, extents, strict=True)]
-    events += [(b.end + 1, False, extent) for b, extent in zip(buffers, extents, strict=True)]
+def _add_union(buffers: list[Buffer], changes: list[int], shared: dict[Buffer, list[Span]]) -> None:
+    """In the order of `Timeline.temporaries`, so that a slot is charged to the same value here and in `live_at`."""
+    events = [(b.start, 1, -b.size_bytes, at) for at, b in enumerate(buffers)]
+    events += [(b.end + 1, 0, 0, at) for at, b in enumerate(buffers)]
     coverage = Coverage()
-    for step, arrives, extent in sorted(events):
-        changes[step] += coverage.add(*extent) if arrives else -coverage.remove(*extent)
+    live: dict[Buffer, tuple[int, int]] = {}
+    for step, arrives, _, at in sorted(events):
+        buffer = buffers[at]
+        if not arrives:
+            changes[step] -= coverage.remove(*live.pop(buffer))
+            continue
+        start, end = _extent(buffer)
+        changes[step] += (fresh := coverage.add(start, end))
+        if fresh != buffer.size_bytes:
+            shared[buffer] = _left_over(buffer, [b for b, (low, high) in live.items() if low < end and start < high])
+        live[buffer] = (start, end)
 
 
-def _left_over(buffer: Buffer, older: list[Buffer]) -> list[Span]:
+def _left_over(buffer: Buffer, sharing: list[Buffer]) -> list[Span]:
     """The bytes of a buffer that no older one covers, as those end one by one."""
     start, end = _extent(buffer)
-    sharing = [b for b in older if b.value.offset_bytes < end and start < b.value.offset_bytes + b.size_bytes]
+    if len(sharing) == 1 and sharing[0].slot == buffer.slot:  # handed over in place
+        return [(sharing[0].end + 1, buffer.end, buffer.size_bytes)] * (sharing[0].end < buffer.end)
     spans, first = [], buffer.start
     for last in sorted({min(b.end, buffer.end) for b in sharing} | {buffer.end}):
         coverage = Coverage()

@@ -27,12 +27,8 @@ class EagerOp(NamedTuple):
     source: Source | None
 
 
-class EagerArray(NamedTuple):
-    first: int
-    """The step that makes it."""
-    last: int
-    size_bytes: int
-    shape: str
+EagerArray = tuple[int, int, int, str]
+"""The step that makes it, its last step, its bytes and its shape."""
 
 
 @dataclass(frozen=True)

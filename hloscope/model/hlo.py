@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from hloscope.model.shapes import Shape, ShapeIndex
@@ -46,7 +47,7 @@ class Instruction(NamedTuple):
     name: str
     opcode: str
     shape: Shape
-    operands: tuple[str, ...]
+    operands: Sequence[str]
     """Names. `a#1` is element 1 of the tuple `a`, where the text hides a get-tuple-element."""
     literal: str
     """A constant's value or a parameter's number."""
@@ -64,10 +65,9 @@ class Instruction(NamedTuple):
         found = re.search(rf', {key}=(?:\{{([^}}]*)\}}|"([^"]*)"|([^\s,]+))', self.attributes)
         return found[found.lastindex or 0] if found else None
 
-    def callees(self) -> list[str]:
+    def callees(self) -> tuple[str, ...]:
         """Called computations in schedule order: condition before body, branches by position, true first."""
-        found = sorted(_CALLEE.findall(self.attributes), key=lambda match: _CALLEE_ORDER.get(match[0], 0))
-        return [name.strip(" %") for _, many, one in found for name in (many or one).split(",") if name.strip()]
+        return _callees(self.attributes)
 
     def branch_label(self, position: int) -> str:
         """What the user would call this instruction's callee at `position`."""
@@ -78,6 +78,12 @@ class Instruction(NamedTuple):
             is_true = (position == 0) == ("true_computation=" in self.attributes)
             return "true branch" if is_true else "false branch"
         return f"branch {position}"
+
+
+@lru_cache(maxsize=4096)
+def _callees(attributes: str) -> tuple[str, ...]:
+    found = sorted(_CALLEE.findall(attributes), key=lambda match: _CALLEE_ORDER.get(match[0], 0))
+    return tuple(name.strip(" %") for _, many, one in found for name in (many or one).split(",") if name.strip())
 
 
 def split_operand(operand: str) -> tuple[str, ShapeIndex]:
@@ -120,20 +126,26 @@ class Module:
         found = re.search(r"\bnum_partitions=(\d+)", self.header)
         return int(found[1]) if found else 1
 
-    def walk(self) -> Iterator[tuple[Computation, Instruction | None]]:
+    def walk(self) -> list[tuple[Computation, Instruction | None]]:
         """The entry and what it reaches by control flow, each once with its caller. Callers come first."""
+        return self._walked
+
+    @cached_property
+    def _walked(self) -> list[tuple[Computation, Instruction | None]]:
+        walked = []
         pending: list[tuple[str, Instruction | None]] = [(self.entry_name, None)]
         seen = {self.entry_name}
         while pending:
             name, caller = pending.pop()
             computation = self.computations[name]
-            yield computation, caller
+            walked.append((computation, caller))
             for instruction in computation.instructions.values():
                 if instruction.opcode in CONTROL_FLOW:
                     for callee in instruction.callees():
                         if callee not in seen:
                             seen.add(callee)
                             pending.append((callee, instruction))
+        return walked
 
     def fused(self, instruction: Instruction) -> list[Instruction]:
         """What a fusion swallowed, nested fusions opened. Any other instruction stands for itself."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 
 from hloscope.model.hlo import Module
 
@@ -51,6 +52,7 @@ def plain_op_name(op_name: str) -> str:
     return _PARAMETERS.sub("", name) if "=" in name else name
 
 
+@lru_cache(maxsize=1 << 14)
 def primitive(op_name: str) -> str:
     return plain_op_name(op_name).rpartition("/")[2]
 

@@ -15,7 +15,7 @@ from hloscope.model.shapes import ShapeIndex
 from hloscope.parse.shapes import parse_shape
 
 # allocation 1: size 67108864, page 0, parameter 0, shape |f32[16384,1024]| at ShapeIndex {}:
-_ALLOCATION = re.compile(r"allocation (\d{1,10}): (?:0x[0-9a-f]+, )?size (\d{1,19})((?:,.*)?):$", re.ASCII)
+_ALLOCATION = re.compile(r"(\d{1,10}): (?:0x[0-9a-f]+, )?size (\d{1,19})((?:,.*)?):$", re.ASCII)
 _COLOR = re.compile(r", color (\d{1,10})", re.ASCII)
 _PARAMETER = re.compile(r", parameter (\d{1,10})", re.ASCII)
 #  value: <36 cond.1{0} (phi) @0> (size=67108864,offset=0): f32[16384,1024]{1,0}
@@ -23,6 +23,7 @@ _VALUE = re.compile(
     r" value: <\d+ ([^\s{]+)(?:\{([\d,]*)\})?( \(phi\))? ?(?:@\d+)?> \(size=(\d{1,19}),offset=(\d{1,19})\): (.+)",
     re.ASCII,
 )
+_VALUE_NAME = re.compile(r"value: <\d+ ([^\s{]+)")
 # Total bytes used: 2281702444 (2.12GiB)
 _TOTAL = re.compile(r"Total bytes used: (\d{1,19})\s", re.ASCII)
 # HloLiveRange (max 18):
@@ -39,29 +40,27 @@ def parse_assignment(text: str, origin: str = "buffer assignment") -> Assignment
     if not text.lstrip().startswith("BufferAssignment:"):
         raise FormatError(f"{origin}: expected text that starts with 'BufferAssignment:', found {text[:40]!r}")
     end = text.find("\nTotal bytes used")
-    if end < 0 and not text.endswith("\n"):
+    if end < 0 and not text.endswith(("\n", "}", ")", "]")):
         raise FormatError(f"{origin}: cut short in the middle of a line")
-    headers: list[tuple[re.Match[str], list[Value]]] = []
-    values: list[Value] | None = None
-    thread_local: set[str] = set()
-    lines = (text[:end] if end >= 0 else text).lstrip().split("\n")
-    for number, line in enumerate(lines[1:], 2):
-        if line.startswith(" value:") and headers:
-            if values is not None:
-                values.append(_value(line, origin, number))
+    allocations, total_bytes, thread_local = [], 0, []
+    head, *blocks = (text[:end] if end >= 0 else text).strip().split("\nallocation ")
+    if head != "BufferAssignment:" or not blocks:
+        raise FormatError(f"{origin}, line 2: expected the first allocation, so the file is cut short or damaged")
+    for number, block in enumerate(blocks):
+        heading, _, rest = block.partition("\n")
+        try:
+            header = _ALLOCATION.match(heading)
+            if header is None or header[1] != str(number):
+                raise FormatError(f"expected allocation {number}, found {heading[:60]!r}")
+            total_bytes += int(header[2])
+            if "thread-local" in heading:
+                thread_local.append(rest)
             else:
-                thread_local.add(line.split(" ", 4)[3].partition("{")[0] if line.count(" ") > 3 else "")
-        elif header := _ALLOCATION.match(line):
-            if int(header[1]) != len(headers):
-                raise FormatError(f"{origin}, line {number}: expected allocation {len(headers)}, so lines are missing")
-            headers.append((header, []))
-            values = None if "thread-local" in line else headers[-1][1]
-        elif line:
-            raise FormatError(f"{origin}, line {number}: expected an allocation or a value, found {line[:60]!r}")
-    if not headers:
-        raise FormatError(f"{origin}: cut short before the first allocation")
-    allocations = tuple(_allocation(h, found, origin) for h, found in headers if "thread-local" not in h[3])
-    return Assignment(allocations, sum(int(header[2]) for header, _ in headers), frozenset(thread_local))
+                allocations.append(_allocation(header, [_value(line) for line in rest.split("\n") if line]))
+        except FormatError as error:
+            line_number = 2 + sum(earlier.count("\n") + 1 for earlier in blocks[:number])
+            raise FormatError(f"{origin}, in the allocation at line {line_number}: {error}") from None
+    return Assignment(tuple(allocations), total_bytes, frozenset(_VALUE_NAME.findall("".join(thread_local))))
 
 
 def parse_total(text: str) -> int | None:
@@ -101,23 +100,20 @@ def _shape_index(text: str | None) -> ShapeIndex:
     return tuple(int(part[:9]) for part in text.split(",") if part) if text else ()
 
 
-def _value(line: str, origin: str, number: int) -> Value:
+def _value(line: str) -> Value:
     found = _VALUE.match(line)
-    try:
-        if found is None:
-            raise FormatError(f"expected a value with its size and offset, found {line.strip()[:60]!r}")
-        name, index, phi, size, offset, shape = found.groups()
-        return Value(name, _shape_index(index), bool(phi), int(size), int(offset), parse_shape(shape))
-    except FormatError as error:
-        raise FormatError(f"{origin}, line {number}: {error}") from None
+    if found is None:
+        raise FormatError(f"expected a value with its size and offset, found {line.strip()[:60]!r}")
+    name, index, phi, size, offset, shape = found.groups()
+    return Value(name, _shape_index(index), bool(phi), int(size), int(offset), parse_shape(shape))
 
 
-def _allocation(header: re.Match[str], values: list[Value], origin: str) -> Allocation:
+def _allocation(header: re.Match[str], values: list[Value]) -> Allocation:
     number, size_bytes, attributes = int(header[1]), int(header[2]), header[3]
     if not values:
-        raise FormatError(f"{origin}: allocation {number} lists no value, so the file is cut short or damaged")
+        raise FormatError(f"allocation {number} lists no value, so the file is cut short or damaged")
     if max(v.offset_bytes + v.size_bytes for v in values) > size_bytes:
-        raise FormatError(f"{origin}: a value lies outside allocation {number}, so the file is damaged")
+        raise FormatError(f"a value lies outside allocation {number}, so the file is damaged")
     color, parameter = _COLOR.search(attributes), _PARAMETER.search(attributes)
     is_live_out = "maybe-live-out" in attributes
     if parameter:
@@ -129,6 +125,6 @@ def _allocation(header: re.Match[str], values: list[Value], origin: str) -> Allo
     elif "preallocated-temp" in attributes:
         kind = "temporary"
     else:
-        raise FormatError(f"{origin}: allocation {number} is not marked as parameter, output, constant or temp")
+        raise FormatError(f"allocation {number} is not marked as parameter, output, constant or temp")
     position = int(parameter[1]) if parameter else None
     return Allocation(number, size_bytes, int(color[1]) if color else 0, kind, position, is_live_out, tuple(values))

@@ -24,7 +24,16 @@ _STRING = r'"([^"\\]*(?:\\.[^"\\]*)*)"'
 _METADATA = re.compile(r'[^"}]*(?:"[^"\\]*(?:\\.[^"\\]*)*"[^"{}]*|\{[^{}]*\}[^"{}]*)*\}')
 _OP_NAME = re.compile("op_name=" + _STRING)
 _FILE_AND_LINE = re.compile("source_file=" + _STRING + r" source_line=(\d{1,10})")
-_FRAME_ID = re.compile(r"stack_frame_id=(\d{1,10})\}$")
+_FRAME_ID = re.compile(r"stack_frame_id=(\d{1,10})(?: |$)")
+# Nearly every line is this plain, and one search for all of them takes half the time. The last group takes the rest.
+_USUAL_LINE = re.compile(
+    r"^(?:  (ROOT )?%?([^ \n]+) = (\([^()\n]*\)|[^ (\n][^ \n]*) ([a-z][a-z0-9-]*)\(([^()/\[\n]*)\)"
+    r"((?:,(?! metadata=\{)[^,\n]*)*)"
+    r'(?:, metadata=\{(?:op_type="\w*" )?(?:op_name="([^"\\\n]*(?:\\.[^"\\\n]*)*)" ?)?'
+    r'(?:(?:deduplicated|scheduling)_name="[^"\n]*" ?)*(stack_frame_id=\d+|source_file="[^"\n]*"[^"{}\n]*)?\}(.*))?'
+    r"|(.*))$",
+    re.M,
+)
 # Comments, and the shapes that some printers put before each operand.
 _OPERAND_NOISE = re.compile(r"/\*[^*]*\*/|\b\w+\[[^\]]*\](?:\{[^}]*\})?|[()]")
 _OPERAND = re.compile(r"[^\s,%#]+(?:#\d{1,9})*")
@@ -70,7 +79,8 @@ class _Computations(Mapping[str, Computation]):
     def __init__(self, text: str, spans: dict[str, tuple[int, int]], origin: str) -> None:
         self._text, self._spans, self._origin = text, spans, origin
         self._parsed: dict[str, Computation] = {}
-        self._metadata: dict[str, tuple[str, int | Source | None, str]] = {}
+        self._places: dict[str, int | Source | None] = {}
+        self._op_names: dict[str, str] = {}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._spans)
@@ -91,47 +101,70 @@ class _Computations(Mapping[str, Computation]):
     def _parse(self, computation: str) -> Computation:
         start, end = self._spans[computation]
         instructions: dict[str, Instruction] = {}
-        root = last = None
-        for number, line in enumerate(self._text[start:end].split("\n")):
+        root = None
+        operands: list[str]
+        make, places, names = tuple.__new__, self._places, self._op_names
+        for number, fields in enumerate(_USUAL_LINE.findall(self._text, start, end)):
+            is_root, name, shape, opcode, inside, attributes, op_name, place, config, other = fields
             try:
-                found = _INSTRUCTION.match(line)
-                if found is None:
-                    if not line.strip() or line.lstrip().startswith("//"):
+                if not name:
+                    if not other.strip() or other.lstrip().startswith("//"):
                         continue
-                    raise FormatError(f"expected an instruction, found {line.strip()[:60]!r}")
-                last = self._instruction(found, line, computation)
-                for operand in last.operands:
-                    if operand not in instructions and operand.partition("#")[0] not in instructions:
-                        raise FormatError(f"{last.name} uses {operand}, which is not defined above it")
+                    is_root, instruction = _unusual_line(other, computation)
+                else:
+                    if opcode == "constant" or opcode == "parameter":
+                        operands, literal = [], inside
+                    else:
+                        operands, literal = inside.replace("%", "").split(", ") if inside else [], ""
+                    location = places[place] if place in places else places.setdefault(place, _location(place))
+                    op_name = names.get(op_name) or names.setdefault(op_name, unescape(op_name))
+                    parts = (
+                        name,
+                        opcode,
+                        parse_shape(shape),
+                        operands,
+                        literal,
+                        attributes,
+                        op_name,
+                        location,
+                        config,
+                        computation,
+                    )
+                    instruction = make(Instruction, parts)
+                for operand in instruction[3]:
+                    if operand not in instructions and not _is_element(operand, instructions):
+                        raise FormatError(f"{instruction.name} uses {operand[:60]}, which is not defined above it")
             except FormatError as error:
                 line_number = self._text.count("\n", 0, start) + number + 1
                 raise FormatError(f"{self._origin}, line {line_number}: {error}") from None
-            instructions[last.name] = last
-            if found[1]:
-                root = last
-        if last is None:
+            instructions[instruction[0]] = instruction
+            if is_root:
+                root = instruction
+        if not instructions:
             raise FormatError(f"{self._origin}: computation {computation} is empty, so the file is damaged")
-        return Computation(computation, instructions, root or last)
+        return Computation(computation, instructions, root or instruction)
 
-    def _instruction(self, found: re.Match[str], line: str, computation: str) -> Instruction:
-        _, name, shape, opcode, inside, closing = found.groups()
-        after = found.end()
-        if closing != ")":
-            after = _past_closing(line, found.start(5))
-            inside = line[found.start(5) : after - 1]
-        operands: tuple[str, ...] = ()
-        literal = ""
-        if opcode == "constant" or opcode == "parameter":
-            literal = inside
-        elif inside:
-            if "[" in inside or "/" in inside or closing != ")":
-                inside = _OPERAND_NOISE.sub("", inside)
-            operands = tuple(_OPERAND.findall(inside))
-        attributes, _, tail = line[after:].partition(", metadata={")
-        known = self._metadata.get(tail)
-        if known is None:
-            known = self._metadata[tail] = _metadata(tail)
-        return Instruction(name, opcode, parse_shape(shape), operands, literal, attributes, *known, computation)
+
+def _is_element(operand: str, instructions: Mapping[str, Instruction]) -> bool:
+    return operand.partition("#")[0] in instructions and bool(_OPERAND.fullmatch(operand))
+
+
+def _unusual_line(line: str, computation: str) -> tuple[str, Instruction]:
+    found = _INSTRUCTION.match(line)
+    if found is None:
+        raise FormatError(f"expected an instruction, found {line.strip()[:60]!r}")
+    is_root, name, shape, opcode, inside, closing = found.groups()
+    after = found.end()
+    if closing != ")":
+        after = _past_closing(line, found.start(5))
+        inside = line[found.start(5) : after - 1]
+    is_literal = opcode in ("constant", "parameter")
+    operands = [] if is_literal else _OPERAND.findall(_OPERAND_NOISE.sub("", inside))
+    attributes, _, tail = line[after:].partition(", metadata={")
+    literal = inside if is_literal else ""
+    return is_root, Instruction(
+        name, opcode, parse_shape(shape), operands, literal, attributes, *_metadata(tail), computation
+    )
 
 
 def _past_closing(line: str, start: int) -> int:
@@ -149,12 +182,14 @@ def _metadata(tail: str) -> tuple[str, int | Source | None, str]:
         return "", None, tail
     fields = found[0]
     op_name = _OP_NAME.search(fields)
-    location: int | Source | None = None
+    return unescape(op_name[1]) if op_name else "", _location(fields[:-1]), tail[found.end() :]
+
+
+def _location(fields: str) -> int | Source | None:
     if frame := _FRAME_ID.search(fields):
-        location = int(frame[1])
-    elif inline := _FILE_AND_LINE.search(fields):
-        location = Source(unescape(inline[1]), int(inline[2]))
-    return unescape(op_name[1]) if op_name else "", location, tail[found.end() :]
+        return int(frame[1])
+    inline = _FILE_AND_LINE.search(fields)
+    return Source(unescape(inline[1]), int(inline[2])) if inline else None
 
 
 def _frames(tables: str) -> dict[int, Frame]:

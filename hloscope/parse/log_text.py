@@ -13,7 +13,9 @@ KEPT_SPACE = "\ue000"
 """Stands for a space inside a path."""
 
 # "> ", "3: " from Slurm, "[worker-0] ", "trainer_1  | ", each only at the start of a line
-_LINE_PREFIX = re.compile(r"^(?:> ?| {0,3}\d{1,4}: |\[[a-zA-Z][\w/.: -]{0,80}\]:? |[\w.-]{1,60} {1,20}\| ){1,4}", re.M)
+_LINE_PREFIX = re.compile(
+    r"^(?:<pre>|<code>|(?:>|&gt;) ?| {0,3}\d{1,4}: |\[[a-zA-Z][\w/.: -]{0,80}\]:? |[\w.-]{1,60} {1,20}\| ){1,4}", re.M
+)
 _SPACED_PATH = re.compile(r'(?<=[fF]ile[= ]")[^"\n ]{1,300} [^"\n]{0,300}(?=\.py")')
 _BLANK = dict.fromkeys([*range(0x1B), *range(0x1C, 0x21), *range(0x7F, 0xA1), 0x200B, 0xFEFF, 0xFFFD, ord("`")])
 # A repr's "\n" is told from the one in C:\new by what follows it.

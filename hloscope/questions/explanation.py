@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from hloscope.causes.diagnose import Diagnosis, diagnose
 from hloscope.causes.evidence import Evidence
-from hloscope.memory.eager import Estimate, estimate_eager
+from hloscope.memory.eager import Estimate, OpKey, estimate_eager
 from hloscope.memory.flow import Buffer
 from hloscope.memory.join import Join, verdict
 from hloscope.memory.live_ranges import compute_live_ranges
@@ -30,9 +30,17 @@ BREAKDOWNS = ("source", "scope", "region")
 
 
 class Explanation:
-    def __init__(self, dump: Dump, record: Record, *, notes: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        dump: Dump,
+        record: Record,
+        *,
+        notes: Sequence[str] = (),
+        estimated_elsewhere: Callable[[], Estimate | None] | None = None,
+    ) -> None:
+        self._estimated_elsewhere = estimated_elsewhere
         self.dump, self.record = dump, record
-        self._notes = list(notes)
+        self.given_notes = list(notes)
 
     @property
     def title(self) -> str:
@@ -64,7 +72,18 @@ class Explanation:
         if self.timeline is None:
             return None
         attribution = Attribution(self.timeline, self.locator(self.dump.optimised))
-        return Evidence(self.timeline, attribution, self.estimate, self.dump.backend)
+        return Evidence(self.timeline, attribution, self.dump.backend, self)
+
+    @cached_property
+    def join(self) -> Join | None:
+        return Join(self.evidence.timeline, self.evidence.attribution, self.eager.cheapest) if self.eager else None
+
+    @cached_property
+    def repeated_ops(self) -> frozenset[OpKey]:
+        estimate = self.estimate
+        if estimate and estimate.order is None and self.dump.unoptimised:
+            estimate = estimate_eager(self.dump.unoptimised, self.dump.framework)
+        return estimate.repeated if estimate else frozenset()
 
     def locator(self, module: Module | None) -> Locator:
         named_in = self.dump.unoptimised or self.dump.optimised
@@ -84,9 +103,11 @@ class Explanation:
                 None,
                 f"the program is sharded over {devices} devices, and its unoptimised shapes are not one device's",
             )
-        list(module.walk())  # a damaged file is an error, not a reason to go without
+        if self._estimated_elsewhere and (estimate := self._estimated_elsewhere()):
+            return estimate, ""
+        module.walk()  # a damaged file is an error, not a reason to go without
         try:
-            return estimate_eager(module, self.dump.framework, self.locator(module)), ""
+            return estimate_eager(module, self.dump.framework), ""
         except FormatError as error:
             return None, str(error)
 
@@ -142,19 +163,13 @@ class Explanation:
             missing.append("The eager estimate leaves padding out, though eager mode on this device pads arrays too.")
         if self.limit_bytes and (self.allocated_bytes or 0) > self.limit_bytes:
             missing.append(f"The compiled program does not fit the memory limit of {format_bytes(self.limit_bytes)}.")
-        return [*self._notes, *self.record.notes, *self.dump.notes, *missing]
-
-    @cached_property
-    def join(self) -> Join | None:
-        if self.timeline is None or self.eager is None:
-            return None
-        return Join(self.timeline, self.evidence.attribution, self.eager.cheapest)
+        return [*self.given_notes, *self.record.notes, *self.dump.notes, *missing]
 
     @cached_property
     def diagnosis(self) -> Diagnosis:
         if self.timeline is None or self.dump.optimised is None:
             return Diagnosis((), (), {})
-        return diagnose(self.evidence, self.join, self.dump.framework)
+        return diagnose(self.evidence, self.dump.framework)
 
     @property
     def findings(self) -> tuple[Finding, ...]:

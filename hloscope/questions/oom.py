@@ -138,7 +138,7 @@ def _by_form(incident: Incident, sizes: dict[str, int]) -> tuple[str, str] | Non
             return "device_already_full", f"The request is small, and only {free} are free."
         return (
             "unknown",
-            f"Only {free} are free. The log does not say whether the program's own arguments hold the rest.",
+            f"Only {free} are free. The program's own arguments may hold the rest.",
         )
     if "refused" in marks:
         return "device_already_full", "The driver refused memory to the pool itself, so something else holds the card."
@@ -154,7 +154,7 @@ def _by_pool(incident: Incident, sizes: dict[str, int]) -> tuple[str, str] | Non
     if need > limit:
         return (
             "program_too_large",
-            f"The program needs {'' if 'total' in sizes else 'at least '}{format_bytes(need)}, and the pool has {pool}.",
+            f"The program needs {'' if 'total' in sizes else 'at least '}{format_bytes(need)}; the pool has {pool}.",
         )
     if "in_use" not in sizes or not requested:
         return None

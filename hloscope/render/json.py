@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from hloscope.questions.fit import FitAnswer
     from hloscope.questions.levers import Lever
     from hloscope.questions.oom import Failure, LogWarning
+    from hloscope.questions.survey import Recompiled, Row
 
 SCHEMA = 1
 Json = dict[str, Any]
@@ -36,7 +37,7 @@ def finding_json(finding: Finding) -> Json:
 
 
 def buffer_json(buffer: LiveBuffer | LogBuffer) -> Json:
-    return vars(buffer) | {"source": source_json(buffer.source)}
+    return {**vars(buffer), "source": source_json(buffer.source)}
 
 
 def eager_json(eager: Eager) -> Json:
@@ -79,6 +80,16 @@ def log_json(failures: Sequence[Failure], warnings: Sequence[LogWarning], notes:
         for failure in failures
     ]
     return {"schema": SCHEMA, "failures": described, "warnings": list(map(asdict, warnings)), "notes": list(notes)}
+
+
+def scan_json(rows: Sequence[Row], repeats: Sequence[Recompiled], was_interrupted: bool) -> Json:
+    modules = [row._asdict() for row in rows]
+    return {
+        "schema": SCHEMA,
+        "modules": modules,
+        "recompiled": list(map(asdict, repeats)),
+        "interrupted": was_interrupted,
+    }
 
 
 def other_spaces_json(explanation: Explanation) -> list[dict[str, int]]:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from hloscope.model.errors import HloscopeError
+from hloscope.model.errors import HloscopeError, MissingDependencyError
 from hloscope.model.graph import Attributes, build_graph
 from hloscope.model.hlo import Instruction
-from hloscope.model.names import scope_path
+from hloscope.model.names import scope_path, short_module_name
 from hloscope.questions.explanation import Explanation
+from hloscope.questions.survey import Recompiled, Row
 from hloscope.render.words import printable
 
 if TYPE_CHECKING:
@@ -80,6 +83,26 @@ def buffers_frame(explanation: Explanation) -> pandas.DataFrame:
             }
         )
     return pandas.DataFrame(rows).sort_values(["size_bytes", "name"], ascending=[False, True], ignore_index=True)
+
+
+def scan_frame(rows: Sequence[Row], repeats: Sequence[Recompiled]) -> pandas.DataFrame:
+    import pandas
+
+    # From objects, since a float would round a byte count.
+    frame = pandas.DataFrame(rows, columns=Row._fields, dtype=object)
+    frame = frame.astype(
+        {name: "Int64" for name in Row._fields if name.endswith("_bytes") or name == "id"} | {"is_helper": "bool"}
+    )
+    again = {(directory, repeat.module) for repeat in repeats for directory in repeat.directories}
+    frame.insert(
+        len(frame.columns) - 1, "recompiled", [(r.directory, short_module_name(r.module or "")) in again for r in rows]
+    )
+    return frame
+
+
+def require_parquet() -> None:
+    if not find_spec("pyarrow") and not find_spec("fastparquet"):
+        raise MissingDependencyError("Writing Parquet", "pyarrow")
 
 
 def instruction_graph(explanation: Explanation) -> networkx.DiGraph[str]:

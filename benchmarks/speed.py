@@ -1,0 +1,114 @@
+"""Wall time and memory of the commands. Each figure is the median of several fresh processes.
+
+usage: python benchmarks/speed.py xprof DUMP XPROF_PYTHON   `explain --json` against XProf's Memory Viewer
+       python benchmarks/speed.py growth FOLDER             a real module, and one ten times as large (needs JAX)
+       python benchmarks/speed.py scan FOLDER               25,000 different modules, on one worker and on two
+       python benchmarks/speed.py help
+
+FOLDER receives the generated dumps, and is reused. Memory is read from /proc, so this runs on Linux.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+HLOSCOPE = str(Path(sys.executable).with_name("hloscope"))
+XPROF = """
+import os, sys, tempfile
+from xprof.convert.raw_to_tool_data import xspace_to_tool_data
+with tempfile.TemporaryDirectory() as run:
+    os.symlink(sys.argv[1], f"{run}/m.hlo_proto.pb")
+    open(f"{run}/h.xplane.pb", "wb").close()
+    assert xspace_to_tool_data([f"{run}/h.xplane.pb"], "memory_viewer", {"module_name": "m", "memory_space": "0"})[0]
+"""
+SMALL_MODULES = """
+import jax, jax.numpy as jnp
+def helper(x, w): return jnp.tanh(x @ w).sum(0)
+x, w = jax.ShapeDtypeStruct((7777, 16), "float32"), jax.ShapeDtypeStruct((16, 16), "float32")
+jax.jit(helper).lower(x, w).compile()
+"""
+
+
+def tree_mib(pid):
+    """Resident memory of a process and its descendants."""
+    try:
+        children = [c for task in Path(f"/proc/{pid}/task").iterdir() for c in (task / "children").read_text().split()]
+        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) / 256 + sum(map(tree_mib, children))
+    except OSError:
+        return 0
+
+
+def once(command, sample=False):
+    start, peak = time.perf_counter(), 0
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while not (ended := os.wait4(process.pid, os.WNOHANG * sample))[0]:
+        peak = max(peak, tree_mib(process.pid))
+        time.sleep(0.1)
+    assert ended[1] == 0, command
+    process.returncode = 0
+    return time.perf_counter() - start, max(peak, ended[2].ru_maxrss / 1024)
+
+
+def race(commands, repeats, sample=False):
+    """Taking turns, so that all meet the same load."""
+    runs = [[once(command, sample) for command in commands.values()] for _ in range(repeats)]
+    figures = [[statistics.median(run[at][part] for run in runs) for part in (0, 1)] for at in range(len(commands))]
+    for name, (seconds, mib) in zip(commands, figures, strict=True):
+        print(f"{name}: {seconds:.3f} s, {mib:.0f} MiB")
+    print(f"ratio: {figures[0][0] / figures[1][0]:.2f} of the time, {figures[0][1] / figures[1][1]:.2f} of the memory")
+
+
+def dump_with_jax(folder, script):
+    if not folder.exists():
+        flags = {
+            "XLA_FLAGS": f"--xla_dump_to={folder}",
+            "JAX_PLATFORMS": "cpu",
+            "PYTHONPATH": str(ROOT / "sample_dumps"),
+        }
+        subprocess.run([sys.executable, "-c", script], env=os.environ | flags, check=True)
+    return folder
+
+
+def xprof(dump, python):
+    (proto,) = Path(dump).resolve().glob("*after_optimizations.hlo.pb")
+    race({"hloscope": [HLOSCOPE, "explain", dump, "--json"], "XProf": [python, "-c", XPROF, proto]}, 15)
+
+
+def growth(folder):
+    commands = {}
+    for layers in (480, 48):
+        script = (
+            f"import jax, jax_cases\nfn, shapes, _ = jax_cases.transformer(False, {layers}, 1, 512, 256, 4, 4096)\n"
+            "jax.jit(fn).lower(*shapes).compile()"
+        )
+        commands[f"{layers} layers"] = [
+            HLOSCOPE,
+            "explain",
+            dump_with_jax(Path(folder, f"layers-{layers}"), script),
+            "--json",
+        ]
+    race(commands, 3)
+
+
+def scan(folder):
+    """One real module under 25,000 names, so that no two are identical."""
+    seed, many = dump_with_jax(Path(folder, "seed"), SMALL_MODULES), Path(folder, "many")
+    texts = {file.name: file.read_text() for file in seed.glob("*jit_helper*.txt")}
+    for number in range(0 if many.exists() else 25_000):
+        (directory := many / f"host-{number % 111}").mkdir(parents=True, exist_ok=True)
+        for name, text in texts.items():
+            renamed = f"module_{number:04}." + name.partition(".")[2].replace("helper", f"helper{number}")
+            (directory / renamed).write_text(text.replace("helper", f"helper{number}"))
+    race({f"{n} worker(s)": [HLOSCOPE, "scan", many, "--json", "-j", str(n)] for n in (1, 2)}, 3, sample=True)
+
+
+def help_():
+    race({"--help": [HLOSCOPE, "--help"], "python -c pass": [sys.executable, "-c", "pass"]}, 41)
+
+
+if __name__ == "__main__":
+    {"xprof": xprof, "growth": growth, "scan": scan, "help": help_}[sys.argv[1]](*sys.argv[2:])

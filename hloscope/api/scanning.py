@@ -1,0 +1,174 @@
+"""`scan`."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import pathlib
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from hloscope.api.workers import Workers
+from hloscope.dumps.files import TARGET, VALUES, ModuleFiles
+from hloscope.dumps.find import find_modules
+from hloscope.dumps.read import read_dump
+from hloscope.dumps.record import read_record
+from hloscope.dumps.text import read_text
+from hloscope.model.errors import HloscopeError
+from hloscope.model.names import function_name
+from hloscope.model.record import Record
+from hloscope.questions.explanation import Explanation
+from hloscope.questions.survey import Row, recompiled, summarise
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+    import pandas
+
+Path = str | os.PathLike[str]
+Job = tuple[ModuleFiles, Record | None]
+"""The record travels only to a worker that may not see the files."""
+
+
+@dataclass
+class Survey:
+    rows: list[Row] = field(default_factory=list)
+    modules: dict[str, ModuleFiles] = field(default_factory=dict)
+    """By path."""
+    was_interrupted: bool = False
+
+
+def scan(
+    paths: Path | Iterable[Path], *, workers: int | None = None, executor: Executor | None = None
+) -> pandas.DataFrame:
+    """One row for each module under the paths (directories, archives or URLs), in path order; sizes are bytes.
+
+    It runs on a pool of `workers` processes (default: one for each core), or on any `concurrent.futures` executor,
+    such as `distributed.Client(...).get_executor()`. A module that cannot be read has its reason in `error`. After
+    Ctrl-C the rows so far are returned, with `attrs["interrupted"]` set.
+
+    >>> scan("sample_dumps").nlargest(1, "allocated_bytes").cause.item()
+    'loop_residuals'
+    """
+    from hloscope.render.tables import scan_frame
+
+    survey = run_survey([paths] if isinstance(paths, (str, os.PathLike)) else list(paths), workers, executor)
+    frame = scan_frame(survey.rows, recompiled(survey.rows))
+    frame.attrs["interrupted"] = survey.was_interrupted
+    return frame
+
+
+def run_survey(
+    paths: list[Path],
+    workers: int | None,
+    executor: Executor | None,
+    progress: Callable[[int, int], None] = lambda *_: None,
+) -> Survey:
+    if workers is not None and workers < 1:
+        raise HloscopeError(f"workers must be 1 or more, found {workers}.")
+    survey = Survey()
+    with contextlib.closing(Workers(workers, executor)) as pool:
+        try:
+            _find(survey, paths)
+            _analyse(survey, pool, progress)
+        except KeyboardInterrupt:
+            survey.was_interrupted = True
+    survey.rows.sort(key=lambda row: row.path)
+    return survey
+
+
+def _find(survey: Survey, paths: list[Path]) -> None:
+    problems: list[tuple[str, str]] = []
+    seen = set()
+    for path in (os.fspath(given) for given in paths):
+        own: list[tuple[str, str]] = []
+        try:
+            for module in find_modules(path, problems=own):
+                # Paths may overlap.
+                if (
+                    len(paths) == 1
+                    or (identity := module.main_file.shown or os.path.realpath(module.main_file.path)) not in seen
+                ):
+                    seen.add(len(paths) > 1 and identity)
+                    survey.modules[str(module.main_file)] = module
+        except HloscopeError as error:
+            own.append((path, str(error)))
+        problems += own
+    if not survey.modules:
+        raise HloscopeError(problems[0][1] if problems else "there is no path to scan.")
+    survey.rows += [Row(path, error=problem) for path, problem in problems]
+
+
+def _analyse(survey: Survey, pool: Workers, progress: Callable[[int, int], None]) -> None:
+    def prepare(job: Job) -> Job:
+        module = job[0]
+        if not pool.is_elsewhere or module.main_file.shown is None:
+            return job
+        files = {role: file._replace(data=pathlib.Path(file.path).read_bytes()) for role, file in module.files.items()}
+        return replace(module, files=files), read_record(module.directory)
+
+    # Only modules of one name and one set of file sizes can be identical, so the others need no fingerprint.
+    modules = list(survey.modules.values())
+    outlines = list(map(_outline, modules))
+    counts = Counter(outlines)
+    alike: list[Job] = [
+        (module, None) for module, outline in zip(modules, outlines, strict=True) if counts[outline] > 1
+    ]
+    groups: dict[object, list[ModuleFiles]] = {
+        id(m): [m] for m, outline in zip(modules, outlines, strict=True) if counts[outline] == 1
+    }
+    for at, fingerprint in sorted(pool.map(_fingerprints, alike, prepare)):
+        groups.setdefault(fingerprint if isinstance(fingerprint, bytes) else at, []).append(alike[at][0])
+    copies = list(groups.values())
+    progress(0, len(modules))
+    jobs: list[Job] = [(group[0], None) for group in copies]
+    for at, result in pool.map(_rows, jobs, prepare):
+        first, *others = copies[at]
+        row = result if isinstance(result, Row) else _failed(first, result)
+        survey.rows.append(row)
+        survey.rows += [row._replace(path=str(other.main_file), id=other.number, same_as=row.path) for other in others]
+        progress(len(survey.rows), len(modules))
+
+
+def _outline(module: ModuleFiles) -> object:
+    try:
+        return module.name, os.path.getsize(module.main_file.path)
+    except OSError:
+        return module.main_file.path
+
+
+def _fingerprints(jobs: list[Job]) -> list[bytes | str]:
+    found: list[bytes | str] = []
+    for module, record in jobs:
+        digest = hashlib.sha256(repr((module.backend, module.note)).encode())
+        record = record or read_record(module.directory)
+        if record.eager and record.function == function_name(module.name):
+            digest.update(repr([side.summary for _, side in record.eager]).encode())
+        try:
+            for role in sorted(module.files.keys() - {TARGET}):
+                digest.update(
+                    f"{role} {read_text(module.files[role], head_bytes=512 if role == VALUES else None)}".encode()
+                )
+            found.append(digest.digest())
+        except HloscopeError as error:
+            found.append(str(error))
+    return found
+
+
+def _rows(jobs: list[Job]) -> list[Row]:
+    rows = []
+    for module, record in jobs:
+        try:
+            rows.append(summarise(Explanation(read_dump(module), record or read_record(module.directory))))
+        except HloscopeError as error:
+            rows.append(_failed(module, str(error)))
+        except Exception as error:  # even a fault of ours must not cost the other modules
+            rows.append(_failed(module, f"hloscope failed on this module ({error!r})"))
+    return rows
+
+
+def _failed(module: ModuleFiles, problem: str) -> Row:
+    return Row(str(module.main_file), module.name, module.number, module.backend, error=problem)

@@ -1,0 +1,98 @@
+"""Runs a function over batches of work: here, on a process pool, or on any executor."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import signal
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
+from typing import Any, TypeVar
+
+from hloscope.model.errors import HloscopeError, MissingDependencyError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_LARGEST_BATCH = 128
+_IN_FLIGHT_ELSEWHERE = 256
+
+
+class Workers:
+    def __init__(self, count: int | None, executor: Executor | None) -> None:
+        """The pool is loky's: it neither forks a process that has JAX's threads, nor runs the caller's script again."""
+        import loky
+
+        self.is_elsewhere = executor is not None
+        self._count, self._executor = count or int(loky.cpu_count()), executor
+
+    def close(self) -> None:
+        if self._executor and not self.is_elsewhere:
+            self._executor.shutdown(kill_workers=True)  # type: ignore[call-arg]
+            self._executor = None
+
+    def map(
+        self, function: Callable[[list[Item]], list[Result]], items: Sequence[Item], prepare: Callable[[Item], Item]
+    ) -> Iterator[tuple[int, Result | str]]:
+        """Each item's position and result, as they finish. An item that kills its worker gets the reason instead."""
+        size = max(min(len(items) // (16 * self._count), _LARGEST_BATCH), 1)
+        pending = deque(range(at, min(at + size, len(items))) for at in range(0, len(items), size))
+        if not self.is_elsewhere and (self._count == 1 or len(items) < 2):
+            for batch in pending:
+                yield from zip(batch, function([items[at] for at in batch]), strict=True)
+            return
+        running: dict[Future[list[Result]], tuple[range, bool]] = {}
+        suspects: deque[range] = deque()
+        try:
+            while pending or running or suspects:
+                room = (_IN_FLIGHT_ELSEWHERE if self.is_elsewhere else 2 * self._count) - len(running)
+                starts = [(pending.popleft(), False) for _ in range(min(room, len(pending)))]
+                # What was running when a worker died is tried again alone, so that only the culprit fails twice.
+                for batch, is_alone in starts or [(suspects.popleft(), True) for _ in range(not running)]:
+                    running[self._submit(function, [prepare(items[at]) for at in batch])] = batch, is_alone
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    batch, is_alone = running.pop(future)
+                    try:
+                        results: Sequence[Result | str] = future.result()
+                    except Exception as error:
+                        results = [f"the worker died or was lost ({type(error).__name__})"] * len(batch)
+                        if not is_alone:
+                            suspects += (range(at, at + 1) for at in batch)
+                            continue
+                    yield from zip(batch, results, strict=True)
+        finally:
+            for future in running if self.is_elsewhere else ():
+                future.cancel()
+
+    def _submit(self, function: Callable[[list[Item]], list[Result]], batch: list[Item]) -> Future[list[Result]]:
+        import loky
+
+        for _ in range(2):
+            self._executor = self._executor or loky.ProcessPoolExecutor(self._count, initializer=_start_worker)
+            try:
+                return self._executor.submit(function, batch)
+            except (BrokenExecutor, RuntimeError) as error:
+                problem = error
+                self.close()
+        raise HloscopeError(f"the executor takes no more work ({problem}). Start it again.")
+
+
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which keeps the rows so far
+    gc.set_threshold(200_000, 10, 10)
+
+
+@contextlib.contextmanager
+def dask_executor(address: str) -> Iterator[Any]:
+    try:
+        from distributed import Client
+    except ImportError:
+        raise MissingDependencyError("--scheduler", "'dask[distributed]'") from None
+    try:
+        client = Client(address, timeout=15)
+    except (OSError, ValueError) as error:
+        raise HloscopeError(
+            f"{address}: no Dask scheduler answers there ({error}). Start one with `dask scheduler`."
+        ) from None
+    with client:
+        yield client.get_executor(pure=False)

@@ -1,0 +1,115 @@
+"""Find the few modules that matter in many dump directories, archives or URLs.
+
+example: hloscope scan dumps/ --budget 16GiB -o modules.csv
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import gc
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+
+from hloscope.api.analysis import open_module
+from hloscope.api.scanning import Survey, run_survey
+from hloscope.api.workers import dask_executor
+from hloscope.cli import common
+from hloscope.cli.main import BAD_INPUT, INTERRUPTED
+from hloscope.dumps.output import output_format, write_atomically
+from hloscope.model.errors import HloscopeError
+from hloscope.model.units import counted, read_as
+from hloscope.questions.survey import Recompiled, distinct, recompiled
+from hloscope.render import tables
+from hloscope.render.json import scan_json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", metavar="PATH")
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", help=".csv, .parquet, .json, or .html with reports of the largest"
+    )
+    parser.add_argument("--budget", type=common.size, metavar="SIZE", help="exit 1 if a module allocates more")
+    parser.add_argument(
+        "--top", type=common.positive, default=10, metavar="N", help="rows shown, and reports (default: 10)"
+    )
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument(
+        "-j", "--workers", type=common.positive, metavar="N", help="processes (default: one for each core)"
+    )
+    where.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+    common.add_no_source_option(parser)
+    common.add_json_option(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    file_format = arguments.output and output_format(arguments.output, ("csv", "parquet", "json", "html"))
+    if file_format == "parquet":
+        tables.require_parquet()
+    gc.set_threshold(200_000, 10, 10)  # unlike one analysis, a scan leaves garbage
+    with (
+        dask_executor(arguments.scheduler) if arguments.scheduler else contextlib.nullcontext() as executor,
+        _progress() as progress,
+    ):
+        survey = run_survey(arguments.paths, arguments.workers, executor, progress)
+    rows, repeats = survey.rows, recompiled(survey.rows)
+    if arguments.json:
+        common.print_json(scan_json(rows, repeats, survey.was_interrupted))
+    else:
+        from hloscope.render.survey import scan_parts
+        from hloscope.render.terminal import show
+
+        show(scan_parts(rows, repeats, arguments.top))
+    if file_format:
+        write_atomically(arguments.output, _content(file_format, survey, repeats, arguments))
+        common.warn(f"wrote {arguments.output}")
+    if survey.was_interrupted:
+        common.warn(f"interrupted: these are {len(rows):,} of {counted(len(survey.modules), 'module')}")
+        return INTERRUPTED
+    if all(row.error for row in rows):
+        common.warn(f"no module could be read. {rows[0].error}")
+        return BAD_INPUT
+    over = [row for row in rows if arguments.budget and (row.allocated_bytes or 0) > arguments.budget]
+    if arguments.budget:
+        unchecked = sum(row.error is not None for row in rows)
+        caveat = f"; {unchecked:,} failed and could not be checked" * bool(unchecked)
+        common.warn(f"{counted(len(over), 'module')} above the budget of {read_as(arguments.budget)}{caveat}")
+    return int(bool(over))
+
+
+def _content(file_format: str, survey: Survey, repeats: list[Recompiled], arguments: argparse.Namespace) -> str | bytes:
+    if file_format == "json":
+        return json.dumps(scan_json(survey.rows, repeats, survey.was_interrupted))
+    if file_format != "html":
+        frame = tables.scan_frame(survey.rows, repeats)
+        return tables.csv_text(frame) if file_format == "csv" else frame.to_parquet(index=False)
+    from hloscope.render.survey import index_page
+
+    folder, links = f"{os.path.splitext(arguments.output)[0]}_reports", {}
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        raise HloscopeError(f"{folder}: cannot be written ({error.strerror}). Choose another place.") from None
+    for at, (row, _) in enumerate(distinct(survey.rows)[: arguments.top]):
+        open_module(survey.modules[row.path]).report(
+            os.path.join(folder, f"{at + 1}.html"), source=not arguments.no_source
+        )
+        links[at] = f"{os.path.basename(folder)}/{at + 1}.html"
+    return index_page(survey.rows, repeats, links)
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[int, int], None]]:
+    if not sys.stderr.isatty():
+        yield lambda done, whole: None
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    with Progress(
+        *Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True), transient=True
+    ) as bar:
+        task = bar.add_task("modules", total=None)
+        yield lambda done, whole: bar.update(task, completed=done, total=whole)

@@ -1,0 +1,80 @@
+"""Picks one of several modules: by name, by size, or as the one that a failure belongs to."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from hloscope.dumps.files import AFTER, ASSIGNMENT, BEFORE, ModuleFiles
+from hloscope.dumps.text import read_text
+from hloscope.model.errors import HloscopeError
+from hloscope.model.names import short_module_name
+
+_DEVICE_ALLOCATION = re.compile(r"\nallocation \d+: (?:0x\w+, )?size (\d{1,19})(?!\d|.*(?:, color [1-9]|thread-local))")
+
+
+def matching(modules: Sequence[ModuleFiles], wanted: str | int) -> list[ModuleFiles]:
+    """By id, else by whole name, else by a part of the name."""
+    text = str(wanted)
+    found = (
+        [m for m in modules if text.isdecimal() and m.number == int(text)]
+        or [m for m in modules if text in (m.name, short_module_name(m.name), m.name.removeprefix("jit_"))]
+        or [m for m in modules if not text.isdecimal() and text in m.name]
+    )
+    if not found:
+        listed = ", ".join(m.label for m in modules[:12]) + (", ..." if len(modules) > 12 else "")
+        raise HloscopeError(f"{modules[0].directory or '.'}: no module matches {text!r}. Choose one of: {listed}")
+    return found
+
+
+def failed_module(
+    modules: Sequence[ModuleFiles],
+    name: str | None,
+    requested_bytes: int | None,
+    rounding_bytes: int,
+    is_compiling: bool,
+) -> tuple[ModuleFiles | None, str]:
+    """The module that a failure belongs to, and how that is known. A request is for one whole allocation."""
+    named = [m for m in modules if name and (m.name == name or (name.endswith("__") and m.name.startswith(name)))]
+    named = named or [m for m in modules if name and short_module_name(m.name) == short_module_name(name)]
+    if name and not named:
+        return None, f"The dump has no module named {short_module_name(name)}. Is it from the same run?"
+    unfinished = [m for m in named or modules if ASSIGNMENT not in m.files]
+    if is_compiling and unfinished:
+        return unfinished[-1], f"Compilation of {unfinished[-1].label} never finished."
+
+    def asks_for_it(module: ModuleFiles) -> bool:
+        sizes = _DEVICE_ALLOCATION.findall(read_text(module.files[ASSIGNMENT])) if ASSIGNMENT in module.files else []
+        # A TPU's compiler states a sum, with what it reserves besides.
+        slack = rounding_bytes + 256 + (requested_bytes or 0) // 20 * is_compiling
+        wholes = [*map(int, sizes), *[sum(map(int, sizes))] * is_compiling]
+        return requested_bytes is not None and any(abs(size - requested_bytes) <= slack for size in wholes)
+
+    sized = list(filter(asks_for_it, named or modules))
+    if not sized and not named:
+        return None, "No module of the dump has an allocation of the requested size. Is it from the same run?"
+    chosen = largest(sized or named)
+    by = " and ".join(["name"] * bool(named) + ["requested size"] * bool(sized))
+    others = f" {len(sized or named) - 1} more match as well." * (len(sized or named) > 1)
+    return chosen, f"The module that failed is {chosen.label}, by {by}.{others}"
+
+
+def skim_allocated_bytes(module: ModuleFiles) -> int | None:
+    """From the allocations' headings alone, unchecked."""
+    if ASSIGNMENT not in module.files:
+        return None
+    return sum(map(int, _DEVICE_ALLOCATION.findall(read_text(module.files[ASSIGNMENT]))))
+
+
+def largest(modules: Sequence[ModuleFiles]) -> ModuleFiles:
+    """By allocated bytes, skimmed from the headings. Modules with no assignment come last, by length."""
+    if len(modules) == 1:
+        return modules[0]
+
+    def rank(module: ModuleFiles) -> tuple[int, int]:
+        if (size_bytes := skim_allocated_bytes(module)) is not None:
+            return 1, size_bytes
+        hlo = module.files.get(AFTER) or module.files.get(BEFORE)
+        return 0, len(read_text(hlo)) if hlo else 0
+
+    return max(modules, key=rank)
