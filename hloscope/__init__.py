@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from hloscope.api.functions import analyze, capture, compare
     from hloscope.api.logs import read_log
     from hloscope.api.scanning import scan
+    from hloscope.api.sharing import share
     from hloscope.model.errors import HloscopeError
 
 __version__ = "0.1.0"
@@ -28,6 +29,7 @@ __all__ = [
     "load",
     "read_log",
     "scan",
+    "share",
     "trials",
 ]
 
@@ -43,6 +45,7 @@ _HOMES = {
     "load": "api.analysis",
     "read_log": "api.logs",
     "scan": "api.scanning",
+    "share": "api.sharing",
     "trials": "api.fitting",
 }
 

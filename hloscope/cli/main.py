@@ -22,6 +22,7 @@ COMMANDS = {
     "fit": "say what would make a program fit a budget",
     "oom": "diagnose an out-of-memory error from its log",
     "scan": "find the modules that matter in many dump directories",
+    "share": "write an anonymised dump, or a small reproducer, for a bug report",
 }
 BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
 

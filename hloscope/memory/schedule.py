@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from hloscope.model.hlo import Instruction, Module
 
 # backend_config={"known_trip_count":{"n":"8"}}
-_TRIP_COUNT = re.compile(r"known_trip_count\W+n\W+(\d{1,18})")
+TRIP_COUNT = re.compile(r"known_trip_count\W+n\W+(\d{1,18})")
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Schedule:
 
     def trips(self, loop: Instruction) -> int | None:
         """XLA's own count, or else the constant that a counter is compared with, if that is the whole condition."""
-        if known := _TRIP_COUNT.search(loop.config + loop.attributes):
+        if known := TRIP_COUNT.search(loop.config + loop.attributes):
             return int(known[1])
         callees = loop.callees()
         tests = self.module.computations[callees[0]].instructions.values() if self.module and callees else ()

@@ -27,6 +27,10 @@ def is_library(file: str) -> bool:
     return not file or bool(_LIBRARY.search(file))
 
 
+def is_own_call(file: str) -> bool:
+    return bool(_OWN_CALL.search(file))
+
+
 def _is_generated(op_name: str) -> bool:
     """Whether TensorFlow added the op, for a gradient or a call."""
     return is_backward(op_name) or op_name.startswith("XLA_") or "/FakeParam" in op_name or "/TensorListPush" in op_name
@@ -49,7 +53,7 @@ class Locator:
             return (Frame(source, "", 0),) if source else ()
         if location not in self._stacks:
             frames, frame = [], self._frames.get(location)
-            while frame and not _OWN_CALL.search(frame.source.file):
+            while frame and not is_own_call(frame.source.file):
                 if not is_library(frame.source.file):
                     frames.append(frame)
                 frame = self._frames.get(frame.parent)

@@ -22,6 +22,7 @@ class Shape:
     dynamic: tuple[int, ...] = ()
     """Positions of the dimensions that depend on data."""
     elements: tuple[Shape, ...] = ()
+    layout: str = ""
 
     @property
     def is_tuple(self) -> bool:

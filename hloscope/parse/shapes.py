@@ -56,7 +56,7 @@ def _array(element_type: str, dimensions: str, layout: str) -> Shape:
         if found[1] or not found[2]:
             dynamic.append(position)
     size_bytes = (math.prod(sizes) * _element_bits(element_type, layout) + 7) // 8
-    return Shape(element_type, tuple(sizes), size_bytes, f"{element_type}[{dimensions}]", tuple(dynamic))
+    return Shape(element_type, tuple(sizes), size_bytes, f"{element_type}[{dimensions}]", tuple(dynamic), (), layout)
 
 
 def _element_bits(element_type: str, layout: str) -> int:

@@ -1,0 +1,52 @@
+"""Compiles repro.hlo without running it, and prints the memory that XLA plans for it. Needs only JAX, 0.10 or later.
+
+usage: python repro.py [cpu|gpu|tpu]
+"""
+
+import json
+import pathlib
+import sys
+from typing import Any
+
+import jax
+
+
+def compile_hlo(text: str, backend: str, dump_to: str = "") -> Any:
+    # JAX has no public way to compile HLO text, so these are private.
+    try:
+        from jax._src.interpreters.mlir import ir, make_ir_context
+        from jaxlib import _hlo, _jax
+    except ImportError as error:
+        raise SystemExit(f"This needs JAX 0.10 or a later version that still parses HLO text ({error}).") from None
+    stablehlo = _jax.mlir.hlo_to_stablehlo(_hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto())
+    options = _jax.CompileOptions()
+    if dump_to:
+        options.env_option_overrides = [("xla_dump_to", dump_to), ("xla_dump_hlo_as_text", True)]
+    device = jax.devices(backend)[0]
+    with make_ir_context():
+        return device.client.compile_and_load(ir.Module.parse(stablehlo), _jax.DeviceList((device,)), options)
+
+
+def main() -> None:
+    here = pathlib.Path(__file__).resolve().parent
+    wanted = sys.argv[1] if sys.argv[1:] else json.loads((here / "bundle.json").read_text())["backend"] or "cpu"
+    try:
+        backend = jax.devices(wanted)[0].platform
+    except RuntimeError:
+        backend = jax.default_backend()
+        print(f"There is no {wanted} here, so this compiles for the {backend}, whose plan may not show the problem.")
+    memory = compile_hlo((here / "repro.hlo").read_text(), backend).get_compiled_memory_stats()
+    boundary = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    print(f"JAX {jax.__version__} on {backend}")
+    for label, size in (
+        ("arguments", memory.argument_size_in_bytes),
+        ("outputs", memory.output_size_in_bytes - memory.alias_size_in_bytes),
+        ("temporaries", memory.temp_size_in_bytes),
+        ("total", boundary + memory.temp_size_in_bytes),
+    ):
+        print(f"{label:12}{size:>18,} bytes {size / 2**20:>12,.1f} MiB")
+    print(f"The temporaries take {memory.temp_size_in_bytes / max(boundary, 1):,.1f} times the arguments and outputs.")
+
+
+if __name__ == "__main__":
+    main()
