@@ -37,9 +37,10 @@ PLAIN_KEYS = _words(
     "dynamic_slice_sizes exponent_bits feature_group_count feature_index fft_length fft_type index index_vector_dim "
     "indices_are_sorted input_batching_dims inserted_window_dims iota_dimension is_stable k kind largest left_side "
     "lhs_batch_dims lhs_contracting_dims lower mantissa_bits offset_dims operand_batching_dims operand_precision "
-    "padding replica_groups rhs_batch_dims rhs_contracting_dims scatter_dims_to_operand_dims scatter_indices_batching_dims "
-    "sharding slice slice_sizes source_target_pairs start_index_map start_indices_batching_dims transpose_a type "
-    "unique_indices unit_diagonal update_window_dims use_global_device_ids window "
+    "padding replica_groups rhs_batch_dims rhs_contracting_dims scatter_dims_to_operand_dims "
+    "scatter_indices_batching_dims sharding slice slice_sizes source_target_pairs start_index_map "
+    "start_indices_batching_dims transpose_a type unique_indices unit_diagonal update_window_dims "
+    "use_global_device_ids window "
     "is_scheduled num_partitions replica_count input_output_alias buffer_donor"
 )
 VALUE_WORDS = _words(
