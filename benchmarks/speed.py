@@ -1,10 +1,11 @@
 """Wall time and memory of the commands. Each figure is the median of several fresh processes.
 
 usage: python benchmarks/speed.py xprof DUMP XPROF_PYTHON   `explain --json` against XProf's Memory Viewer
-       python benchmarks/speed.py growth FOLDER             a real module, and one ten times as large (needs JAX)
+       python benchmarks/speed.py growth FOLDER [LAYERS]    a real module, and one ten times as large (needs JAX)
        python benchmarks/speed.py scan FOLDER               25,000 different modules, on one worker and on two
        python benchmarks/speed.py help
 
+The default of 96 layers needs a GPU: XLA's CPU compiler runs out of memory long before 960.
 FOLDER receives the generated dumps, and is reused. Memory is read from /proc, so this runs on Linux.
 """
 
@@ -66,7 +67,6 @@ def dump_with_jax(folder, script):
     if not folder.exists():
         flags = {
             "XLA_FLAGS": f"--xla_dump_to={folder}",
-            "JAX_PLATFORMS": "cpu",
             "PYTHONPATH": str(ROOT / "sample_dumps"),
         }
         subprocess.run([sys.executable, "-c", script], env=os.environ | flags, check=True)
@@ -78,9 +78,9 @@ def xprof(dump, python):
     race({"hloscope": [HLOSCOPE, "explain", dump, "--json"], "XProf": [python, "-c", XPROF, proto]}, 15)
 
 
-def growth(folder):
+def growth(folder, small=96):
     commands = {}
-    for layers in (480, 48):
+    for layers in (10 * int(small), int(small)):
         script = (
             f"import jax, jax_cases\nfn, shapes, _ = jax_cases.transformer(False, {layers}, 1, 512, 256, 4, 4096)\n"
             "jax.jit(fn).lower(*shapes).compile()"
