@@ -48,7 +48,8 @@ def test_readme_shows_the_real_diagnosis(cli):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_resolve(page):
+def test_links_resolve_and_no_figure_is_missing(page):
+    assert not re.search(r"@[A-Z]+@", page.read_text())
     for target, _, anchor in (
         link.partition("#") for link in re.findall(r"\]\((?!https?:)([\w./#-]+)\)", page.read_text())
     ):

@@ -84,6 +84,15 @@ def test_cache_hit_is_explained(cli, tmp_path):
     assert "JAX_ENABLE_COMPILATION_CACHE=false" in cli("explain", tmp_path).flat
 
 
+def test_a_cached_large_module_is_not_hidden_by_a_small_one(copy_of):
+    folder = copy_of("gpu_healthy")
+    cached = folder / "module_0009.jit_big.after_optimizations.txt"
+    shutil.copy(file_of(SAMPLES / "gpu_cond_passthrough", "after_optimizations.txt"), cached)
+    assert hloscope.load(folder).module == "jit_cond_passthrough"
+    shutil.copy(file_of(SAMPLES / "gpu_cond_residuals", "after_optimizations.txt"), cached)
+    assert "may be larger: jit_big (id 9)" in hloscope.load(folder).notes[1]
+
+
 def test_without_the_unoptimised_module_only_eager_is_missing(copy_of):
     folder = copy_of("gpu_cond_residuals")
     file_of(folder, "before_optimizations.txt").unlink()

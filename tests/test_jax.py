@@ -1,5 +1,6 @@
 """`analyze`, `compare` and `capture` with real JAX, in a process that has compiled before."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -39,6 +40,31 @@ def test_a_program_far_too_large_to_run_agrees_with_jax_own_figures():
     assert analysis.allocated_by_kind["argument"] == own.argument_size_in_bytes
     assert (analysis.findings[0].cause, analysis.findings[0].sources[0]) == ("fusion_fan_in", (__file__, SUM_LINE))
     assert dict(os.environ) == environment
+
+
+def causes(fn, *args):
+    return [finding.cause for finding in hloscope.analyze(fn, *args).findings]
+
+
+def test_no_advice_that_the_user_cannot_follow():
+    assert "loop_copy" not in causes(lambda key: jax.random.bernoulli(key, 0.5, (1024, 1024)), jax.random.key(0))
+    assert "sequential_loop" not in causes(lambda a, b: jnp.linalg.solve(a, b), f32(600, 600), f32(600))
+    assert causes(lambda x, w: x @ w, f32(4096, 128), f32(128, 128)) == []  # donating x would save nothing
+
+
+def test_saving_is_predicted_for_a_switch():
+    def step(wrap):
+        def loss(w, x, index):
+            deep = [lambda x, n=n: functools.reduce(lambda h, _: jnp.sin(h @ w), range(n), x) for n in (4, 3)]
+            for _ in range(3):
+                x = jax.lax.switch(index, [*map(wrap, deep), lambda x: x * 0.5], x)
+            return jnp.mean(x**2)
+
+        return hloscope.analyze(jax.grad(loss), f32(128, 128), f32(4096, 128), 0)
+
+    plain, fixed = step(lambda branch: branch), step(jax.checkpoint)
+    assert plain.findings[0].cause == "cond_residuals"
+    assert plain.findings[0].saving_bytes == pytest.approx(plain.allocated_bytes - fixed.allocated_bytes, rel=0.4)
 
 
 def test_jit_options_and_lowered_functions_are_respected():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -97,6 +98,12 @@ def test_bad_commands_get_a_message(cli, tmp_path):
     assert cli("run", "-o", tmp_path).status == 2
     (tmp_path / "file").touch()
     assert "cannot hold the dump" in cli("run", "-o", tmp_path / "file", "--", "true").err
+
+
+def test_a_full_disk_is_the_last_word(cli, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    assert "is full" in cli("run", "-o", tmp_path, "--", "true").err.splitlines()[-1]
 
 
 def test_interrupt_reaches_the_command(tmp_path):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from hloscope.api.background import start_estimate
 from hloscope.api.finding import Finding, presentable
 from hloscope.dumps.choose import largest, matching
-from hloscope.dumps.files import ModuleFiles
+from hloscope.dumps.files import ASSIGNMENT, ModuleFiles
 from hloscope.dumps.find import find_modules
 from hloscope.dumps.output import write_atomically
 from hloscope.dumps.read import read_dump
@@ -172,6 +172,11 @@ def open_path(path: Path, module: str | int | None, *, source_dir: Path | None, 
         apart = len({m.directory for m in modules}) > 1
         where = f" in {os.path.dirname(str(chosen.main_file))}" * apart
         notes.append(f"{chosen.label}{where} is the largest of {len(modules):,} modules; --module picks another.")
+    if planless := [m.label for m in modules if ASSIGNMENT not in m.files and m is not chosen]:
+        listed = ", ".join(planless[:3]) + ", ..." * (len(planless) > 3)
+        notes.append(
+            f"These have no buffer assignment (a cache hit, or compiling failed), and may be larger: {listed}."
+        )
     return open_module(chosen, source_dir=os.fspath(source_dir) if source_dir else None, notes=notes, may_fork=may_fork)
 
 

@@ -92,7 +92,7 @@ def _search(
         try:
             tried = analyze(fn, *with_batch(args, positions, guess, given.dump.framework))._explanation
         except HloscopeError as error:
-            reason = f"The search for the largest batch stopped, because at batch {guess:,} {error}"
+            reason = f"The search for the largest batch stopped; batch_args may help. At batch {guess:,}, {error}"
             return replace(answer, batch=batch, notes=(*answer.notes, reason))
         does_fit = tried.timeline is not None and tried.timeline.allocated_bytes <= budget_bytes
         low, high = (guess, high) if does_fit else (low, guess)

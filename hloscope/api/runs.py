@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +16,6 @@ from hloscope.dumps.files import module_number
 from hloscope.dumps.record import save_run
 from hloscope.model.errors import HloscopeError
 from hloscope.model.names import JAX, TENSORFLOW, function_name
-from hloscope.model.units import MIB
 
 
 @dataclass(frozen=True)
@@ -52,8 +50,6 @@ def run_job(job: Job, say: Callable[[str], None]) -> Run:
     if outcome.killed_by:
         hint = " The system does that when host memory runs out." if outcome.status == 137 else ""
         say(f"the command was ended by a signal ({outcome.killed_by}).{hint} What it dumped is in {folder}.")
-    if os.path.isdir(folder) and shutil.disk_usage(folder).free < MIB:
-        say(f"the disk that holds {folder} is full, so the dump may be incomplete. Use -o elsewhere, or --module.")
     reports = take_reports(folder, "dump")
     if not has_modules(folder):
         narrowed = f" whose name matches {job.module_re!r}" if job.module_re else ""

@@ -174,7 +174,7 @@ def _reproducer(
         # A cause that holds no bytes, such as a slow loop, need only be there.
         share = (first.bytes / (result.peak_bytes or 1) if first.bytes else 1.0) if first else 0.0
         left = max(deadline - time.monotonic(), 0)
-        progress(f"{candidate.size:,} instructions: {cause} holds {share:.0%} of the peak; {left:.0f} s left")
+        progress(f"tried {candidate.size:,} instructions: {cause} holds {share:.0%} of the peak; {left:.0f} s left")
         return share
 
     starts = slices(program, shared)

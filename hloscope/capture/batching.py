@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +20,11 @@ def batched_arguments(args: Sequence[Any], positions: Sequence[int] | None) -> t
         if len(chosen) != 1 or None in chosen:
             raise HloscopeError("batch_args must give positions of arguments whose arrays share their first dimension.")
         return chosen.pop(), [at % len(args) for at in positions]
-    bare = [size for size, arg in zip(sizes, args, strict=True) if size and hasattr(arg, "shape")]
+    arrays = [
+        (size, math.prod(arg.shape)) for size, arg in zip(sizes, args, strict=True) if size and hasattr(arg, "shape")
+    ]
+    # A key or a few flags often come last.
+    bare = [size for size, count in arrays if 1000 * count >= max(count for _, count in arrays)]
     batch = next(reversed(bare or [size for size in sizes if size]), None)
     return batch, [at for at, size in enumerate(sizes) if size == batch]
 

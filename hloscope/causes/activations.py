@@ -25,7 +25,7 @@ def saved_activations(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspec
         readers = evidence.readers(buffer)
         # An optimizer comes after the backward pass too, but what waits for it is no activation.
         backward = [step for step in readers if late[step] and _is_in_backward_pass(evidence, step)]
-        if backward:
+        if backward and not _is_rearranged_weight(evidence, buffer):
             saved[buffer] = (max((s for s in readers if s < backward[0]), default=buffer.start), backward[0])
     if saved:
         names = [instruction.op_name for instruction in timeline.schedule.instructions.values()]
@@ -38,8 +38,20 @@ def saved_activations(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspec
             evidence.producers(largest),
             lambda held: f"Values from the forward pass wait for the backward pass ({inventory(held)}).",
             lambda: _checkpoint(evidence, saved),
-            variant="checkpointed" * (2 * recomputed > forward),
+            variant="checkpointed" * (3 * recomputed > forward),
         )
+
+
+def _is_rearranged_weight(evidence: Evidence, buffer: Buffer) -> bool:
+    """A weight, known by its gradient or update among the results, that the compiler copied into another layout."""
+    read = evidence.timeline.flow.inputs.get(buffer.start, ())
+    if len(read) != 1 or read[0].allocation.kind != "argument":
+        return False
+    results = evidence.timeline.schedule.module.entry.root.shape.arrays() if evidence.timeline.schedule.module else ()
+    if all(shape.text != read[0].value.shape.text for shape in results):
+        return False
+    ops = evidence.timeline.schedule.fused(buffer.instruction)
+    return all(op.opcode in ("parameter", "transpose", "copy", "bitcast") for op in ops)
 
 
 def _is_in_backward_pass(evidence: Evidence, step: int) -> bool:

@@ -40,6 +40,12 @@ def _is_gradient(evidence: Evidence, output: Buffer) -> bool:
     return producer.after_forward
 
 
+def _needs_room(evidence: Evidence, result: Buffer) -> bool:
+    """These ops cannot write over their own operand."""
+    ops = evidence.timeline.schedule.fused(result.instruction)
+    return any(op.opcode in ("dot", "convolution", "custom-call", "fft") for op in ops)
+
+
 def missing_donation(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
     timeline, pairs = evidence.timeline, donation_pairs(evidence)
     if not evidence.is_notable(pairs):
@@ -66,7 +72,9 @@ def missing_donation(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect
         ):
             number = buffer.allocation.number
             first = max(buffer.start, covered.get(number, 0))
-            if buffer.start < needed_until[number]:
+            if buffer.start < needed_until[number] or (
+                buffer.start == needed_until[number] and _needs_room(evidence, buffer)
+            ):
                 edits.append((first, buffer.end, buffer.size_bytes))
                 covered[number] = max(buffer.end + 1, first)
         return edits

@@ -129,10 +129,24 @@ def _waits_for_backward(evidence: Evidence, conditional: Instruction, result: Bu
 def _checkpoint(evidence: Evidence, conditional: Instruction, residuals: list[Buffer]) -> list[Span]:
     """The residuals exist only while their own backward conditional runs. Until then its inputs are kept."""
     timeline = evidence.timeline
-    reads = [step for buffer in residuals for step in evidence.readers(buffer) if step > evidence.step_of(conditional)]
-    reads = [step for step in reads if timeline.flow.after_forward[step] or not conditional.op_name]
-    needed = min(reads, default=len(timeline.live_bytes))
-    edits = [span for buffer in residuals for span in release(timeline, buffer, last=needed - 1)]
+    schedule, end = timeline.schedule, len(timeline.live_bytes)
+    # Only the branch that runs is recomputed, so each residual is needed in just the backward branch that reads it.
+    branches: dict[Buffer, str | None] = {}
+    spans: dict[str | None, tuple[int, int]] = {}
+    for buffer in residuals:
+        reads = [step for step in evidence.readers(buffer) if step > evidence.step_of(conditional)]
+        if reads := [step for step in reads if timeline.flow.after_forward[step] or not conditional.op_name]:
+            around = [
+                r for r in schedule.enclosing(schedule.steps[reads[0]]) if r not in schedule.enclosing(conditional)
+            ]
+            branches[buffer] = key = around[0].computation if around else None
+            first, last = spans.get(key, (end, 0))
+            spans[key] = min(first, reads[0]), max(last, reads[-1])
+    edits = []
+    for buffer in residuals:
+        first, last = spans[branches[buffer]] if buffer in branches else (end, end)
+        edits += release(timeline, buffer, last=first - 1) + release(timeline, buffer, last + 1)
+    needed = min((first for first, _ in spans.values()), default=end)
     operands = leaves([timeline.flow.operand(name) for name in conditional.operands[1:]])
     return edits + [(b.end + 1, needed - 1, b.size_bytes) for b in dict.fromkeys(operands) if b in timeline.charges]
 
@@ -161,12 +175,13 @@ def _need(evidence: Evidence, region: Region) -> int:
 def _reserved(evidence: Evidence, region: Region, scratch: list[Buffer], other_need: int) -> Suspect:
     others = counted(len(evidence.timeline.schedule.regions[region.owner.name]) - 1, "other branch")
     largest = max(scratch, key=lambda buffer: evidence.timeline.at_peak.get(buffer, 0))
+    branch = "the " * region.label.endswith("branch") + region.label
     return Suspect(
         "cond_reserved_branch",
         scratch,
         [region.owner],
         lambda held: (
-            f"The peak lies in the {region.label} of a conditional, which needs {inventory(held)} as scratch, against "
+            f"The peak lies in {branch} of a conditional, which needs {inventory(held)} as scratch, against "
             f"{format_bytes(other_need)} for the {others.removeprefix('1 ')}. XLA reserves it on every call, "
             "whichever branch runs."
         ),

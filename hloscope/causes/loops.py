@@ -10,7 +10,7 @@ from hloscope.memory.flow import Buffer, descent, lineage
 from hloscope.memory.replay import release, shrink
 from hloscope.memory.timeline import Span
 from hloscope.model.hlo import Instruction, Source
-from hloscope.model.names import is_backward, primitive
+from hloscope.model.names import is_backward, is_in_library_function, primitive
 from hloscope.model.units import MIB, counted, format_bytes
 
 _MANY_TRIPS = 500
@@ -35,7 +35,7 @@ def loop_copy(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
     extra: dict[Buffer, Instruction] = {}
     for copy in evidence.timeline.buffers if schedule.regions else ():
         regions = schedule.enclosing(copy.instruction) if copy.is_copy else ()
-        if not regions or regions[-1].owner.opcode != "while":
+        if not regions or regions[-1].owner.opcode != "while" or not _is_users(regions[-1].owner):
             continue
         slots = {b.slot for b in _state(evidence, regions[-1].owner)}
         # Either the old state is copied out of its slot, or the new state is made elsewhere and copied in.
@@ -63,8 +63,7 @@ def sequential_loop(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]
     found = []
     for loop in evidence.constructs("while"):
         trips = schedule.trips(loop) or 0
-        # XLA expands scatter and the like into loops too, which keep the op's name.
-        if trips < _MANY_TRIPS or not primitive(loop.op_name).lower().startswith(("while", "scan")):
+        if trips < _MANY_TRIPS or not loop.op_name or not _is_users(loop):
             continue
         first, last = schedule.first_step(loop), evidence.step_of(loop)
         state = {b.slot for b in _state(evidence, loop) if _is_stack(evidence, b)}
@@ -83,6 +82,12 @@ def sequential_loop(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]
         yield Suspect(
             "sequential_loop", [], loops, lambda _: summary, list, list(map(evidence.source_of, loops)), own_bytes=0
         )
+
+
+def _is_users(loop: Instruction) -> bool:
+    """XLA expands scatter and the like into loops too, which keep the op's name."""
+    is_loop = not loop.op_name or primitive(loop.op_name).lower().startswith(("while", "scan"))
+    return is_loop and not is_in_library_function(loop.op_name)
 
 
 def _state(evidence: Evidence, loop: Instruction) -> list[Buffer]:
@@ -135,4 +140,11 @@ def _residuals(
         return [span for own, keep in members for span in shrink(evidence.timeline, own, keep)]
 
     buffers = list(dict.fromkeys(buffer for own, _ in members for buffer in own))
-    return Suspect("loop_residuals", buffers, loops, describe, edit, [source], "lean" * is_lean)
+    # What a conditional in the body returns is stacked too, so its line is the next place to look.
+    inner = [
+        c
+        for c in evidence.constructs("conditional")
+        if any(r.owner in loops for r in evidence.timeline.schedule.enclosing(c))
+    ]
+    lead = [source, *map(evidence.source_of, inner)]
+    return Suspect("loop_residuals", buffers, loops, describe, edit, lead, "lean" * is_lean)

@@ -22,8 +22,8 @@ def _both(remedy: str) -> tuple[str, str]:
 # cause or cause/variant: (JAX, TensorFlow)
 _REMEDIES: dict[str, tuple[str, str]] = {
     "cond_residuals": (
-        "Checkpoint the heavy branch: lax.cond(pred, jax.checkpoint(heavy), light, ...). The backward pass then "
-        "recomputes these values, for one conditional at a time.",
+        "Checkpoint every branch that does real work: lax.cond(pred, jax.checkpoint(heavy), light, ...), and likewise "
+        "in lax.switch. The backward pass then recomputes these values, for one branch at a time.",
         "Put tf.recompute_grad (or keras.remat) around the whole tf.cond, and draw the predicate outside it. Inside a "
         "branch it fails as soon as the branch reads a variable. " + _TF_RANDOM,
     ),

@@ -129,7 +129,7 @@ def _bulge(evidence: Evidence, buffer: Buffer) -> set[Buffer]:
             return set()
         if (
             sum(step in flow.inputs for step in range(current.start, min(current.end, current.start + 500)))
-            > _SHORT_LIFE
+            > 2 * _SHORT_LIFE
         ):
             return set()
         neighbours = [*flow.inputs.get(current.start, ()), *current.successors]

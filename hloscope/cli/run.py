@@ -8,13 +8,14 @@ from __future__ import annotations
 import argparse
 import os
 import shlex
+import shutil
 
 from hloscope.api.runs import Job, run_job
 from hloscope.capture.command import new_run_folder
 from hloscope.capture.environment import dump_environment
 from hloscope.cli import common
 from hloscope.model.errors import HloscopeError
-from hloscope.model.units import read_as
+from hloscope.model.units import MIB, read_as
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,4 +65,6 @@ def run(arguments: argparse.Namespace) -> int:
         if analysis and not (diagnosis and diagnosis.analysis):
             parts += ["", *explanation_parts(analysis._explanation, analysis._source_text)]
         show(parts, stderr=arguments.json)
+    if os.path.isdir(result.folder) and shutil.disk_usage(result.folder).free < MIB:  # XLA only logs a failed write
+        common.warn(f"the disk that holds {result.folder} is full, so modules may be missing. Use -o or --module.")
     return result.outcome.status

@@ -11,6 +11,7 @@ from dataclasses import asdict
 
 from hloscope.api.sharing import share
 from hloscope.cli import common
+from hloscope.model.units import counted
 from hloscope.render.json import SCHEMA
 from hloscope.render.words import printable
 
@@ -40,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         common.print_json({"schema": SCHEMA, **asdict(bundle)})
         return 0
-    reproducer = f", with a reproducer of {bundle.instructions:,} instructions" if bundle.instructions else ""
+    reproducer = f", with a reproducer of {counted(bundle.instructions, 'instruction')}" if bundle.instructions else ""
     lines = [f"Wrote {bundle.path}{reproducer}{', confirmed by recompiling' * bundle.confirmed}.", bundle.reveals]
     lines.append(f"The real names are in {bundle.names_path}. Keep that file to yourself.")
     print("\n".join(map(printable, [*lines, *(f"Note: {note}" for note in bundle.notes)])))

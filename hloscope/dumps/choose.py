@@ -5,12 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from hloscope.dumps.files import AFTER, ASSIGNMENT, BEFORE, ModuleFiles
+from hloscope.dumps.files import ASSIGNMENT, ModuleFiles
 from hloscope.dumps.text import read_text
 from hloscope.model.errors import HloscopeError
 from hloscope.model.names import short_module_name
+from hloscope.parse.shapes import parse_shape
 
 _DEVICE_ALLOCATION = re.compile(r"\nallocation \d+: (?:0x\w+, )?size (\d{1,19})(?!\d|.*(?:, color [1-9]|thread-local))")
+
+
+_ARRAY = re.compile(r"\b[a-z]\w{1,12}\[(?:\d{1,12}(?:,\d{1,12}){0,30})?\]", re.ASCII)
 
 
 def matching(modules: Sequence[ModuleFiles], wanted: str | int) -> list[ModuleFiles]:
@@ -67,14 +71,19 @@ def skim_allocated_bytes(module: ModuleFiles) -> int | None:
 
 
 def largest(modules: Sequence[ModuleFiles]) -> ModuleFiles:
-    """By allocated bytes, skimmed from the headings. Modules with no assignment come last, by length."""
+    """By allocated bytes, skimmed from the headings.
+
+    A module with no assignment counts with its arguments and outputs: the one that matters is the likeliest to have
+    come from the cache, or to have failed in compiling.
+    """
     if len(modules) == 1:
         return modules[0]
 
-    def rank(module: ModuleFiles) -> tuple[int, int]:
+    def rank(module: ModuleFiles) -> tuple[int, bool]:
         if (size_bytes := skim_allocated_bytes(module)) is not None:
-            return 1, size_bytes
-        hlo = module.files.get(AFTER) or module.files.get(BEFORE)
-        return 0, len(read_text(hlo)) if hlo else 0
+            return size_bytes, True
+        header = read_text(module.main_file, head_bytes=1 << 20).partition("\n")[0]
+        sizes = [parse_shape(text).logical_bytes for text in _ARRAY.findall(header.partition("computation_layout=")[2])]
+        return sum(sizes), False
 
     return max(modules, key=rank)

@@ -14,6 +14,12 @@ _TF_MODULE = re.compile(r"a_inference_(.+?)_\d+__(?:XlaMustCompile.*|\.\d+)?$")
 # dot_general[dimension_numbers=(((1,), (0,)), ((), ())) precision=None]
 _PARAMETERS = re.compile(r"\[\w+=.*")
 _WRAPPER = re.compile(r"\b(?:transpose|jvp|vmap|p?jit|pmap)\(|\)")
+# JAX's own functions that hide a loop, which the user cannot rewrite. Their frames are not in the dump.
+LOOPING_FUNCTIONS = frozenset(
+    {"_uniform", "_normal", "_bernoulli", "_randint", "_gamma", "_poisson", "_shuffle", "_gumbel", "_truncated_normal"}
+    | {"_threefry_split", "_threefry_fold_in", "_threefry_random_bits", "threefry2x32"}
+    | {"solve", "_solve", "_lu_solve", "lu", "lu_factor", "inv", "det", "slogdet", "expm", "searchsorted"}
+)
 _PLUMBING = frozenset(
     {"", "main", "gradient_tape", "gradients", "eval_jaxpr", "closed_call", "XLA_Args", "XLA_Retvals"}
 )
@@ -40,6 +46,10 @@ def framework_of(module: Module) -> str | None:
         if instruction.op_name.startswith(("jit(", "pjit(", "pmap(")):
             return JAX
     return None
+
+
+def is_in_library_function(op_name: str) -> bool:
+    return any(name in LOOPING_FUNCTIONS for name in re.findall(r"jit\((\w+)\)", op_name.partition("/")[2]))
 
 
 def is_backward(op_name: str) -> bool:

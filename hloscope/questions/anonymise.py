@@ -14,7 +14,7 @@ from hloscope.memory.sources import is_library, is_own_call
 from hloscope.model.assignment import Assignment, LiveRanges
 from hloscope.model.dump import Dump
 from hloscope.model.hlo import Computation, Frame, Instruction, Module, Source
-from hloscope.model.names import JAX, TENSORFLOW
+from hloscope.model.names import JAX, LOOPING_FUNCTIONS, TENSORFLOW
 from hloscope.model.shapes import Shape
 from hloscope.parse.attributes import split_attributes
 from hloscope.questions import allowed
@@ -140,7 +140,7 @@ class Anonymiser:
 
     def _op_word(self, word: str) -> str:
         found = _SUFFIXES.fullmatch(word)
-        if found is None or word in allowed.OP_WORDS or allowed.BRANCH.fullmatch(word):
+        if found is None or word in allowed.OP_WORDS or word in LOOPING_FUNCTIONS or allowed.BRANCH.fullmatch(word):
             return word
         return word if found[1] in allowed.OP_WORDS else self._alias("scopes", found[1], "name_") + found[2]
 

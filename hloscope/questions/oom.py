@@ -134,6 +134,11 @@ def _by_form(incident: Incident, sizes: dict[str, int]) -> tuple[str, str] | Non
                 else ", but not in one piece"
             )
             return "fragmentation", f"{free} are free{piece}."
+        if requested >= max(4 * sizes["free"], 16 * _LARGE):
+            return (
+                "program_too_large",
+                f"This one request is {requested / max(sizes['free'], 1):,.0f} times the {free} that are free.",
+            )
         if requested < _LARGE:
             return "device_already_full", f"The request is small, and only {free} are free."
         return (

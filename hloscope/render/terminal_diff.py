@@ -25,7 +25,13 @@ def diff_parts(difference: Difference, modules: Sequence[ModulePair]) -> Iterato
         grid = table(">", "", "", "", header=False)
         for change in difference.changes[:_ROWS]:
             where = change.sources[0].short if change.sources else ""
-            row(grid, format_change(change.delta_bytes), change.status, words.change_title(change), where)
+            row(
+                grid,
+                format_change(change.delta_bytes) * bool(change.delta_bytes),
+                change.status,
+                words.change_title(change),
+                where,
+            )
         if rest := difference.changes[_ROWS:]:
             more = f"{counted(len(rest), 'smaller change')}; --json lists all"
             row(grid, format_change(sum(change.delta_bytes for change in rest)), "", more, "", style="dim")

@@ -161,7 +161,7 @@ def split(explanation: Explanation) -> str:
     assignment, timeline = explanation.dump.assignment, explanation.timeline
     kinds = assignment.bytes_by_kind() if assignment else {}
     parts = " + ".join(f"{KIND_TITLES[kind]} {format_bytes(size)}" for kind, size in kinds.items() if size)
-    return parts + (f"; live at the peak {format_bytes(timeline.peak_bytes)}" if timeline else "")
+    return (parts or "nothing") + (f"; live at the peak {format_bytes(timeline.peak_bytes)}" if timeline else "")
 
 
 def not_counted(explanation: Explanation) -> str:
@@ -176,7 +176,10 @@ def remainder(explanation: Explanation) -> str:
     if explanation.timeline is None or explanation.dump.optimised is None:
         return ""
     if explanation.findings:
-        return f"No cause explains the remaining {format_bytes(explanation.remainder_bytes or 0)}."
+        kinds = explanation.dump.assignment.bytes_by_kind() if explanation.dump.assignment else {}
+        remaining, arguments = explanation.remainder_bytes or 0, kinds.get("argument", 0)
+        share = f", of which {format_bytes(arguments)} are arguments" * (0 < arguments <= remaining)
+        return f"No cause explains the remaining {format_bytes(remaining)}{share}."
     if explanation.verdict in ("inflated", "depends"):
         return "No known cause holds 5% of the peak. The buffers below are the place to look."
     return "No findings: this program looks healthy."
