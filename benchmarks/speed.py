@@ -2,11 +2,13 @@
 
 usage: python benchmarks/speed.py xprof DUMP XPROF_PYTHON   `explain --json` against XProf's Memory Viewer
        python benchmarks/speed.py growth FOLDER [LAYERS]    a real module, and one ten times as large (needs JAX)
+       python benchmarks/speed.py pair LARGE SMALL          two dumps that you already have
        python benchmarks/speed.py scan FOLDER               25,000 different modules, on one worker and on two
        python benchmarks/speed.py help
 
-The default of 96 layers needs a GPU: XLA's CPU compiler runs out of memory long before 960.
-FOLDER receives the generated dumps, and is reused. Memory is read from /proc, so this runs on Linux.
+`growth` needs a GPU and patience: XLA takes many minutes over 960 layers, and its CPU compiler gives up long before.
+FOLDER receives the generated dumps, and is reused. Memory is summed over a command's processes, in runs of its own,
+and is read from /proc, so this runs on Linux.
 """
 
 import os
@@ -48,16 +50,19 @@ def once(command, sample=False):
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while not (ended := os.wait4(process.pid, os.WNOHANG * sample))[0]:
         peak = max(peak, tree_mib(process.pid))
-        time.sleep(0.1)
+        time.sleep(0.01)
     assert ended[1] == 0, command
     process.returncode = 0
     return time.perf_counter() - start, max(peak, ended[2].ru_maxrss / 1024)
 
 
-def race(commands, repeats, sample=False):
+def race(commands, repeats):
     """Taking turns, so that all meet the same load."""
-    runs = [[once(command, sample) for command in commands.values()] for _ in range(repeats)]
-    figures = [[statistics.median(run[at][part] for run in runs) for part in (0, 1)] for at in range(len(commands))]
+    runs = [[once(command)[0] for command in commands.values()] for _ in range(repeats)]
+    figures = [
+        (statistics.median(run[at] for run in runs), once(command, sample=True)[1])
+        for at, command in enumerate(commands.values())
+    ]
     for name, (seconds, mib) in zip(commands, figures, strict=True):
         print(f"{name}: {seconds:.3f} s, {mib:.0f} MiB")
     print(f"ratio: {figures[0][0] / figures[1][0]:.2f} of the time, {figures[0][1] / figures[1][1]:.2f} of the memory")
@@ -79,19 +84,18 @@ def xprof(dump, python):
 
 
 def growth(folder, small=96):
-    commands = {}
+    dumps = []
     for layers in (10 * int(small), int(small)):
         script = (
             f"import jax, jax_cases\nfn, shapes, _ = jax_cases.transformer(False, {layers}, 1, 512, 256, 4, 4096)\n"
             "jax.jit(fn).lower(*shapes).compile()"
         )
-        commands[f"{layers} layers"] = [
-            HLOSCOPE,
-            "explain",
-            dump_with_jax(Path(folder, f"layers-{layers}"), script),
-            "--json",
-        ]
-    race(commands, 3)
+        dumps.append(dump_with_jax(Path(folder, f"layers-{layers}"), script))
+    pair(*dumps)
+
+
+def pair(large, small):
+    race({str(dump): [HLOSCOPE, "explain", dump, "--json"] for dump in (large, small)}, 5)
 
 
 def scan(folder):
@@ -103,7 +107,7 @@ def scan(folder):
         for name, text in texts.items():
             renamed = f"module_{number:04}." + name.partition(".")[2].replace("helper", f"helper{number}")
             (directory / renamed).write_text(text.replace("helper", f"helper{number}"))
-    race({f"{n} worker(s)": [HLOSCOPE, "scan", many, "--json", "-j", str(n)] for n in (1, 2)}, 3, sample=True)
+    race({f"{n} worker(s)": [HLOSCOPE, "scan", many, "--json", "-j", str(n)] for n in (1, 2)}, 3)
 
 
 def help_():
@@ -111,4 +115,4 @@ def help_():
 
 
 if __name__ == "__main__":
-    {"xprof": xprof, "growth": growth, "scan": scan, "help": help_}[sys.argv[1]](*sys.argv[2:])
+    {"xprof": xprof, "growth": growth, "pair": pair, "scan": scan, "help": help_}[sys.argv[1]](*sys.argv[2:])
