@@ -107,8 +107,10 @@ def test_a_full_disk_is_the_last_word(cli, tmp_path, monkeypatch):
 
 
 def test_interrupt_reaches_the_command(tmp_path):
+    # A handler of its own, because a shell starts background jobs with SIGINT ignored.
     child = (
-        f"import time\ntry:\n open({str(tmp_path / 'up')!r}, 'w'); time.sleep(60)\nexcept KeyboardInterrupt: exit(7)"
+        "import signal, time; signal.signal(signal.SIGINT, lambda *_: exit(7)); "
+        f"open({str(tmp_path / 'up')!r}, 'w'); time.sleep(60)"
     )
     command = [sys.executable, "-m", "hloscope", "run", "-o", tmp_path, "--", sys.executable, "-c", child]
     with subprocess.Popen(command, start_new_session=True, stderr=subprocess.DEVNULL) as process:
