@@ -1,4 +1,5 @@
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -119,3 +120,25 @@ def test_explaining_imports_no_heavy_package():
     )
     done = subprocess.run([sys.executable, "-c", script, SAMPLES / "gpu_healthy"], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+COUNTING_FORKS = """
+import os, sys
+from hloscope.api import background
+from hloscope.cli.main import main
+background._WORTH_A_PROCESS_BYTES = 0
+os.register_at_fork(before=lambda: print("forked", file=sys.stderr))
+if sys.argv[2] == "jax":
+    import jax
+    jax.numpy.ones(3)
+main(["explain", sys.argv[1], "--json"])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs Linux and two cores")
+@pytest.mark.parametrize(("beside", "forks"), [("nothing", 1), ("jax", 0)])
+def test_a_second_process_changes_no_figure_and_is_not_forked_beside_native_threads(beside, forks):
+    dump = SAMPLES / "gpu_cond_residuals"
+    done = subprocess.run([sys.executable, "-c", COUNTING_FORKS, dump, beside], capture_output=True, text=True)
+    assert done.stderr.count("forked") == forks
+    assert json.loads(done.stdout) == hloscope.load(dump).to_dict()

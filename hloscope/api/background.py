@@ -22,15 +22,11 @@ _WORTH_A_PROCESS_BYTES = 1 << 20
 def start_estimate(module: ModuleFiles) -> Callable[[], Estimate | None] | None:
     """A function that waits for the result. That is None if anything went wrong, for the caller to find out itself."""
     file = module.files.get(BEFORE)
-    if (
-        file is None
-        or not hasattr(os, "sched_getaffinity")
-        or len(os.sched_getaffinity(0)) < 2
-        or threading.active_count() > 1
-    ):
+    if file is None or not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2:
         return None
     try:
-        if os.path.getsize(file.path) < _WORTH_A_PROCESS_BYTES:
+        threads = len(os.listdir("/proc/self/task"))  # `threading` does not see native ones, such as JAX's
+        if threads > 1 or os.path.getsize(file.path) < _WORTH_A_PROCESS_BYTES:
             return None
         reading, writing = os.pipe()
         child = os.fork()
