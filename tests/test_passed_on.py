@@ -15,6 +15,7 @@ import zipfile
 
 import fsspec
 import pytest
+import zstandard
 from samples import SAMPLES, file_of
 
 import hloscope
@@ -45,6 +46,7 @@ CHANGES = {
     "gzip": lambda name, data: (f"{name}.gz", gzip.compress(data)),
     "bzip2": lambda name, data: (f"{name}.bz2", bz2.compress(data)),
     "xz": lambda name, data: (f"{name}.xz", lzma.compress(data)),
+    "zstd": lambda name, data: (f"{name}.zst", zstandard.compress(data)),
 }
 
 
