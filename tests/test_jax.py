@@ -52,6 +52,22 @@ def test_no_advice_that_the_user_cannot_follow():
     assert causes(lambda x, w: x @ w, f32(4096, 128), f32(128, 128)) == []  # donating x would save nothing
 
 
+@pytest.mark.parametrize(
+    ("conditionals", "advice", "lever"), [(1, "Split the batch", "chunk"), (3, "Checkpoint every branch", "recompute")]
+)
+def test_a_checkpoint_is_advised_only_where_it_helps(conditionals, advice, lever):
+    def loss(w, x, use):
+        for _ in range(conditionals):
+            x = jax.lax.cond(use, lambda x: jnp.sin(jnp.sin(jnp.sin(x @ w) @ w) @ w), lambda x: x * 0.5, x)
+        return jnp.mean(x**2)
+
+    analysis = hloscope.analyze(jax.grad(loss), f32(128, 128), f32(4096, 128), True)
+    first = analysis.findings[0]
+    assert [each.lever for each in hloscope.fit(analysis, budget="4MiB").levers if each.how == first.remedy] == [lever]
+    assert first.cause == "cond_residuals" and advice in first.remedy
+    assert first.saving_bytes > first.bytes / 2
+
+
 def test_saving_is_predicted_for_a_switch():
     def step(wrap):
         def loss(w, x, index):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from hloscope.causes.evidence import CHUNKS, Evidence, Suspect, inventory
 from hloscope.memory.flow import Buffer, descent, leaves, lineage
-from hloscope.memory.replay import release, shrink
+from hloscope.memory.replay import release, saving, shrink
 from hloscope.memory.schedule import Region
 from hloscope.memory.timeline import Span, series
 from hloscope.model.hlo import Instruction
@@ -18,6 +18,7 @@ def cond_residuals(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
     available = set(free)
     units: dict[str, list[Buffer]] = {}
     conditionals: list[Instruction] = []
+    recomputed: set[Buffer] = set()
     for conditional in reversed(evidence.constructs("conditional")):
         if is_backward(conditional.op_name):
             continue
@@ -27,10 +28,11 @@ def cond_residuals(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
         inside = evidence.timeline.schedule.first_step(conditional)
         origins = map(evidence.attribution.producer, filled)
         computed = [b for b in origins if b.start >= inside and not evidence.attribution.is_fill(b)]
+        family = {b for result in waiting for b in (*lineage(result), *descent(result)) if b.start >= inside}
         # One that is checkpointed already keeps only its inputs, or is itself the recomputation.
         if all(buffer.after_forward for buffer in computed):
+            recomputed.update(family if computed else ())
             continue
-        family = {b for result in waiting for b in (*lineage(result), *descent(result)) if b.start >= inside}
         if members := [b for b in free if b in family and b in available]:
             available.difference_update(members)
             units[conditional.name] = members
@@ -46,14 +48,15 @@ def cond_residuals(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
             "not need them fills them with zeros, so they take their full size whichever branch runs."
         )
 
-    def edit() -> list[Span]:
-        return [span for c in conditionals for span in _checkpoint(evidence, c, units[c.name])]
-
-    has_random = any(_draws_random_numbers(evidence, conditional) for conditional in conditionals)
+    edit = [span for c in conditionals for span in _checkpoint(evidence, c, units[c.name])]
+    variant = "random" * any(_draws_random_numbers(evidence, conditional) for conditional in conditionals)
+    # A checkpoint still needs one conditional's residuals at once, and those may be nearly all there are.
+    alike = buffers + [b for b in free if b in recomputed and b in available]
+    in_parts = shrink(evidence.timeline, alike, 1 / CHUNKS)
+    if 4 * saving(evidence.timeline, edit) < saving(evidence.timeline, in_parts):
+        buffers, edit, variant = alike, in_parts, "at_once"
     lead = _by_size(evidence, conditionals, units)
-    yield Suspect(
-        "cond_residuals", buffers, lead, describe, edit, [evidence.source_of(c) for c in lead], "random" * has_random
-    )
+    yield Suspect("cond_residuals", buffers, lead, describe, lambda: edit, list(map(evidence.source_of, lead)), variant)
 
 
 def cond_reserved_branch(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:

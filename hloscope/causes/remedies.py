@@ -27,6 +27,12 @@ _REMEDIES: dict[str, tuple[str, str]] = {
         "Put tf.recompute_grad (or keras.remat) around the whole tf.cond, and draw the predicate outside it. Inside a "
         "branch it fails as soon as the branch reads a variable. " + _TF_RANDOM,
     ),
+    "cond_residuals/at_once": (
+        "One conditional's backward pass needs these values together, so a checkpoint gains little. Split the batch, "
+        "and add up the gradients of its parts in a lax.scan (the saving assumes 16).",
+        "One conditional's backward pass needs these values together, so a checkpoint gains little. Split the batch, "
+        "and add up the gradients of its parts in a tf.while_loop, with the tape inside (the saving assumes 16).",
+    ),
     "cond_reserved_branch": (
         "Work through that branch in chunks with lax.map (the saving assumes 16). Or decide in Python and jit each "
         "branch apart, so that only the calls that take it pay for it.",

@@ -135,12 +135,11 @@ def _choices(
     if finding.cause not in _LONG_LIVED:
         return
     timeline = explanation.evidence.timeline
-    yield (
-        "recompute",
-        suspect.edit(),
-        clock.of_steps(_repeated_steps(explanation, suspect)) if clock else None,
-        finding.remedy,
-    )
+    if suspect.variant == "at_once":
+        yield "chunk", suspect.edit(), None, finding.remedy
+    else:
+        seconds = clock.of_steps(_repeated_steps(explanation, suspect)) if clock else None
+        yield "recompute", suspect.edit(), seconds, finding.remedy
     edits = [span for buffer in suspect.buffers for span in _offloaded(explanation, finding, buffer)]
     yield "offload", edits, clock.of_offloading(finding.bytes) if clock else None, _OFFLOAD
     if wide := [buffer for buffer in suspect.buffers if buffer.value.shape.element_type == "f32"]:
