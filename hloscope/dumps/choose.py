@@ -48,10 +48,10 @@ def failed_module(
         return unfinished[-1], f"Compilation of {unfinished[-1].label} never finished."
 
     def asks_for_it(module: ModuleFiles) -> bool:
-        sizes = _DEVICE_ALLOCATION.findall(read_text(module.files[ASSIGNMENT])) if ASSIGNMENT in module.files else []
+        sizes = _skim_allocations(module) if ASSIGNMENT in module.files else []
         # A TPU's compiler states a sum, with what it reserves besides.
         slack = rounding_bytes + 256 + (requested_bytes or 0) // 20 * is_compiling
-        wholes = [*map(int, sizes), *[sum(map(int, sizes))] * is_compiling]
+        wholes = [*sizes, sum(sizes)] if is_compiling else sizes
         return requested_bytes is not None and any(abs(size - requested_bytes) <= slack for size in wholes)
 
     sized = list(filter(asks_for_it, named or modules))
@@ -65,9 +65,11 @@ def failed_module(
 
 def skim_allocated_bytes(module: ModuleFiles) -> int | None:
     """From the allocations' headings alone, unchecked."""
-    if ASSIGNMENT not in module.files:
-        return None
-    return sum(map(int, _DEVICE_ALLOCATION.findall(read_text(module.files[ASSIGNMENT]))))
+    return sum(_skim_allocations(module)) if ASSIGNMENT in module.files else None
+
+
+def _skim_allocations(module: ModuleFiles) -> list[int]:
+    return list(map(int, _DEVICE_ALLOCATION.findall(read_text(module.files[ASSIGNMENT]))))
 
 
 def largest(modules: Sequence[ModuleFiles]) -> ModuleFiles:

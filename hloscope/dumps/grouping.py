@@ -10,9 +10,9 @@ from hloscope.dumps import files as roles
 from hloscope.dumps.files import DumpFile, FileName, ModuleFiles, could_be_renamed, read_file_name
 from hloscope.dumps.text import read_text
 from hloscope.model.errors import HloscopeError
+from hloscope.parse.hlo import HEADER
 
 _MIXED = "The folder has different files for this module, from more than one run. Only those of one run are used."
-_HEADER = re.compile(r"\s*HloModule ([^\s,]+)(.*)")
 _STARTS = {"BufferAssignment:": roles.ASSIGNMENT, "HloLiveRange": roles.RANGES, "Total bytes used:": roles.VALUES}
 # A value's name, in any of the three files of a plan: "<36 cond.1{0} (phi) @0>" or "    cond.1{0}:16-18"
 _VALUE_NAME = re.compile(r"<\d+ ([^\s{>]+)|^ +([^\s{:]+)\{[\d,]*\}:\d", re.M)
@@ -42,7 +42,7 @@ def recognise(file: DumpFile) -> tuple[str, str] | None:
     """A file's role, and its module's name if it tells."""
     try:
         head = read_text(file, head_bytes=2048)
-        if header := _HEADER.match(head):
+        if header := HEADER.match(head):
             # The oldest CPU dumps are not marked as scheduled, but only optimised HLO has fusions or reorders calls.
             is_optimised = "is_scheduled=true" in header[2] or re.search(
                 r"kind=k\w+, calls=|to_apply=%?parallel_", read_text(file)

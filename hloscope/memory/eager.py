@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
 
 from hloscope.memory.eager_order import program_order
 from hloscope.memory.eager_trace import BACKWARD, FORWARD, Array, Op, Trace
 from hloscope.memory.sources import Locator
+from hloscope.memory.timeline import series
 from hloscope.model.eager import EagerArray, EagerOp, EagerRun, EagerSide
 from hloscope.model.hlo import Module, Source
 from hloscope.model.names import TENSORFLOW
@@ -93,13 +93,8 @@ def _run(trace: Trace, order: list[Op], locator: Locator) -> EagerRun:
             if array.last >= 0 or array is op.outputs[-1]:
                 made.append((step, array.last if array.last > step else step, array.size_bytes, array.shape.text))
     ops.append(EagerOp("return", None))
-    changes = [0] * (end + 2)
-    changes[0] = trace.resident_bytes
-    changes[end] += trace.unmade_result_bytes
-    for first, last, size_bytes, _ in made:
-        changes[first] += size_bytes
-        changes[last + 1] -= size_bytes
-    live_bytes = list(accumulate(changes[:-1]))
+    spans = [(0, end, trace.resident_bytes), (end, end, trace.unmade_result_bytes), *(array[:3] for array in made)]
+    live_bytes = series(spans, end + 1)
     floor = max(live_bytes) >> 18  # too small for a finding, and most arrays are
     return EagerRun(ops, live_bytes, [array for array in made if array[2] > floor])
 

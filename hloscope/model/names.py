@@ -12,7 +12,7 @@ JAX, TENSORFLOW = "jax", "tensorflow"
 # a_inference_one_step_on_data_1243__XlaMustCompile_true_config_proto_1356_executor_type_1116_.29
 _TF_MODULE = re.compile(r"a_inference_(.+?)_\d+__(?:XlaMustCompile.*|\.\d+)?$")
 # dot_general[dimension_numbers=(((1,), (0,)), ((), ())) precision=None]
-_PARAMETERS = re.compile(r"\[\w+=.*")
+OP_PARAMETERS = re.compile(r"\[\w+=.*")
 _WRAPPER = re.compile(r"\b(?:transpose|jvp|vmap|p?jit|pmap)\(|\)")
 # JAX's own functions that hide a loop, which the user cannot rewrite. Their frames are not in the dump.
 LOOPING_FUNCTIONS = frozenset(
@@ -59,7 +59,7 @@ def is_backward(op_name: str) -> bool:
 def plain_op_name(op_name: str) -> str:
     """One op's name, less the parameter list that older JAX appends. Merged ops are joined by ";"."""
     name = op_name.partition(";")[0]
-    return _PARAMETERS.sub("", name) if "=" in name else name
+    return OP_PARAMETERS.sub("", name) if "=" in name else name
 
 
 @lru_cache(maxsize=1 << 14)

@@ -14,7 +14,7 @@ from hloscope.model.hlo import Computation, Frame, Instruction, Module, Source
 from hloscope.parse.shapes import parse_shape
 
 # HloModule jit_step, is_scheduled=true, entry_computation_layout={...}
-_HEADER = re.compile(r"\s*HloModule ([^\s,]+)(.*)")
+HEADER = re.compile(r"\s*HloModule ([^\s,]+)(.*)")
 # ENTRY %main.5 (x.5: f32[8]) -> f32[8] {
 _OPENING = re.compile(r"\n(ENTRY )?%?([^\s(){}]+)(?: \(.*| )\{\n")
 #   ROOT %add.1 = f32[8]{0} add(%x, %y#1), metadata={op_name="jit(f)/add" stack_frame_id=2}
@@ -48,7 +48,7 @@ _FRAME_ROW = re.compile(r"^(\d{1,10}) \{file_location_id=(\d{1,10}) parent_frame
 
 def parse_module(text: str, origin: str = "HLO text") -> Module:
     """`origin` names the file in errors, also those of computations that are parsed later."""
-    header = _HEADER.match(text)
+    header = HEADER.match(text)
     if header is None:
         raise FormatError(f"{origin}: expected HLO text, which starts with 'HloModule', found {text[:40]!r}")
     spans: dict[str, tuple[int, int]] = {}

@@ -14,13 +14,11 @@ from hloscope.memory.sources import is_library, is_own_call
 from hloscope.model.assignment import Assignment, LiveRanges
 from hloscope.model.dump import Dump
 from hloscope.model.hlo import Computation, Frame, Instruction, Module, Source
-from hloscope.model.names import JAX, LOOPING_FUNCTIONS, TENSORFLOW
+from hloscope.model.names import JAX, LOOPING_FUNCTIONS, OP_PARAMETERS, TENSORFLOW
 from hloscope.model.shapes import Shape
 from hloscope.parse.attributes import split_attributes
 from hloscope.questions import allowed
 
-# dot_general[dimension_numbers=(((1,), (0,)), ((), ())) precision=None], as older JAX writes it
-_PARAMETERS = re.compile(r"\[\w+=.*")
 _PART = re.compile(r"[^/();]+")
 _SUFFIXES = re.compile(r"(.+?)((?:_\d{1,3})?(?:_grad(?:_\d{1,3})?)?)", re.S)
 _WIDE_TYPES = ("f32", "f64", "s32", "s64", "u32", "u64")
@@ -135,7 +133,7 @@ class Anonymiser:
         return Source(self._alias("files", source.file, f"{folder}file_") + ".py", source.line)
 
     def _op_name(self, op_name: str) -> str:
-        bare, had_parameters = _PARAMETERS.subn("", op_name)
+        bare, had_parameters = OP_PARAMETERS.subn("", op_name)
         return _PART.sub(lambda part: self._op_word(part[0]), bare) + "[parameters=]" * had_parameters
 
     def _op_word(self, word: str) -> str:
