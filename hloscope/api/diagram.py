@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import os
 from dataclasses import dataclass
+from functools import cached_property
 
 from hloscope.dumps.output import output_format, write_atomically
 from hloscope.render.layout import NoLayoutError, lay_out
@@ -29,12 +30,17 @@ class Diagram:
             write_atomically(instead, self.source)
             raise NoLayoutError(f"{error} The DOT source is in {instead}.") from None
 
+    @cached_property
+    def _svg(self) -> bytes:
+        """Jupyter asks for both forms below."""
+        return lay_out(self.source, "svg")
+
     def _repr_svg_(self) -> str:
-        return lay_out(self.source, "svg").decode(errors="replace")
+        return self._svg.decode(errors="replace")
 
     def _repr_html_(self) -> str:
         """As an image, whose ids and styles cannot meet the notebook's."""
-        data = base64.b64encode(lay_out(self.source, "svg")).decode()
+        data = base64.b64encode(self._svg).decode()
         return f'<img alt="Diagram of the live buffers" style="max-width:100%" src="data:image/svg+xml;base64,{data}">'
 
     def __repr__(self) -> str:

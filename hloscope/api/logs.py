@@ -52,7 +52,9 @@ class LogDiagnosis:
         self.notes += [how] * (how not in self.notes)
         if files is None:
             return judge(incident)
-        self.analysis = analysis = open_module(files)
+        if self.analysis is None or self.analysis._files is not files:
+            self.analysis = open_module(files)
+        analysis = self.analysis
         incident.module = analysis.module
         return judge(incident, plan_bytes=analysis.allocated_bytes, limit_bytes=analysis._explanation.limit_bytes)
 

@@ -58,14 +58,9 @@ def find_run(module_directory: str) -> Json | None:
     for _ in range(3):
         if os.path.isfile(path := os.path.join(top, FILE_NAME)):
             own = os.path.relpath(folder, top).split(os.sep)[0]
-            return next(
-                (
-                    run
-                    for run in _cached(path, os.stat(path).st_mtime_ns, os.stat(path).st_ino)["runs"]
-                    if run["folder"] == own
-                ),
-                None,
-            )
+            status = os.stat(path)
+            runs = _cached(path, status.st_mtime_ns, status.st_ino)["runs"]
+            return next((run for run in runs if run["folder"] == own), None)
         top = os.path.dirname(top)
     return None
 

@@ -77,6 +77,7 @@ def _sections(rows: Sequence[Row], repeats: Sequence[Recompiled]) -> list[_Secti
     def sums(found: list[tuple[str, int, int, int]]) -> list[tuple[str, ...]]:
         return [(format_bytes(whole), format_bytes(most), f"{count:,}", label) for label, count, whole, most in found]
 
+    analysed = distinct(rows)
     largest = [
         (
             format_bytes(item.allocated_bytes or 0),
@@ -85,9 +86,9 @@ def _sections(rows: Sequence[Row], repeats: Sequence[Recompiled]) -> list[_Secti
             item.cause or "",
             place(item.directory) + f" (and {copies - 1:,} identical)" * (copies > 1),
         )
-        for item, copies in distinct(rows)
+        for item, copies in analysed
     ]
-    own = [item for item, _ in distinct(rows)]
+    own = [item for item, _ in analysed]
     by_cause = sums(totals(own, lambda item: item.cause, lambda item: item.cause_bytes))
     by_directory = sums(totals(rows, lambda item: place(item.directory), lambda item: item.allocated_bytes))
     again: list[tuple[str, ...]] = [
