@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from hloscope.api.analysis import Path
 from hloscope.api.workers import Workers
 from hloscope.dumps.files import TARGET, VALUES, ModuleFiles
 from hloscope.dumps.find import find_modules
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
 
     import pandas
 
-Path = str | os.PathLike[str]
 Job = tuple[ModuleFiles, Record | None]
 """The record travels only to a worker that may not see the files."""
 
@@ -87,13 +87,13 @@ def _find(survey: Survey, paths: list[Path]) -> None:
         own: list[tuple[str, str]] = []
         try:
             for module in find_modules(path, problems=own):
-                # Paths may overlap.
-                if (
-                    len(paths) == 1
-                    or (identity := module.main_file.shown or os.path.realpath(module.main_file.path)) not in seen
-                ):
-                    seen.add(len(paths) > 1 and identity)
-                    survey.modules[str(module.main_file)] = module
+                file = module.main_file
+                if len(paths) > 1:  # they may overlap
+                    identity = file.shown or os.path.realpath(file.path)
+                    if identity in seen:
+                        continue
+                    seen.add(identity)
+                survey.modules[str(file)] = module
         except HloscopeError as error:
             own.append((path, str(error)))
         problems += own

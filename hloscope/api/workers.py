@@ -48,7 +48,9 @@ class Workers:
                 room = (_IN_FLIGHT_ELSEWHERE if self.is_elsewhere else 2 * self._count) - len(running)
                 starts = [(pending.popleft(), False) for _ in range(min(room, len(pending)))]
                 # What was running when a worker died is tried again alone, so that only the culprit fails twice.
-                for batch, is_alone in starts or [(suspects.popleft(), True) for _ in range(not running)]:
+                if not starts and not running:
+                    starts = [(suspects.popleft(), True)]
+                for batch, is_alone in starts:
                     running[self._submit(function, [prepare(items[at]) for at in batch])] = batch, is_alone
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
                     batch, is_alone = running.pop(future)

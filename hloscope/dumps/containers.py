@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from typing import IO
 
 from hloscope.dumps.files import DumpFile, could_be_renamed, read_file_name
-from hloscope.dumps.streams import is_stream_error
+from hloscope.dumps.record import FILE_NAME
+from hloscope.dumps.streams import decompressed, is_stream_error
 from hloscope.dumps.text import MAX_FILE_BYTES, read_text
 from hloscope.model.errors import HloscopeError, MissingDependencyError
 from hloscope.model.units import GIB, format_bytes
@@ -72,18 +73,19 @@ def split_printed_dump(file: DumpFile) -> str | None:
 
     text = read_text(file)
     begins = list(_BEGIN.finditer(text))
-    folder = _Folder(str(file)) if begins else None
+    if not begins:
+        return None
+    folder = _Folder(str(file))
     seen: dict[str, int] = {}
-    for begin, following in zip(begins, [*begins[1:], None], strict=True) if folder else ():
+    for begin, following in zip(begins, [*begins[1:], None], strict=True):
         part = (
             text[begin.end() : following.start() if following else None]
             .partition(f"*** End {begin[1]} ***")[0]
             .encode()
         )
         seen[begin[1]] = run = seen.get(begin[1], 0) + 1  # a second process repeats the names
-        if folder:
-            folder.add(f"run-{run}/" * (run > 1) + begin[1], len(part), io.BytesIO(part))
-    return folder.path if folder else None
+        folder.add(f"run-{run}/" * (run > 1) + begin[1], len(part), io.BytesIO(part))
+    return folder.path
 
 
 def download(url: str) -> tuple[str, str, str]:
@@ -138,7 +140,7 @@ def _unquoted(text: str) -> str:
 
 
 def _is_wanted(name: str) -> bool:
-    return bool(name) and (bool(read_file_name(name)) or could_be_renamed(name) or name == "hloscope.json")
+    return bool(name) and (bool(read_file_name(name)) or could_be_renamed(name) or name == FILE_NAME)
 
 
 class _Folder:
@@ -193,8 +195,6 @@ def _zip_members(path: str) -> Iterator[tuple[str, int, IO[bytes] | None]]:
 
 def _tar_members(path: str) -> Iterator[tuple[str, int, IO[bytes] | None]]:
     import tarfile
-
-    from hloscope.dumps.streams import decompressed
 
     with open(path, "rb") as raw, decompressed(raw) as plain, tarfile.open(fileobj=plain, mode="r:") as archive:
         for member in archive:
