@@ -31,7 +31,7 @@ class Arguments:
 
 def classify_arguments(module: Module, framework: Framework, captured_names: Mapping[int, str]) -> Arguments:
     """`captured_names` are what the process knew better than the dump, such as TensorFlow's variables."""
-    parameters = {i.parameter_number: i for i in module.entry.instructions.values() if i.opcode == "parameter"}
+    parameters = module.parameters
     names = {n: i.op_name for n, i in parameters.items() if framework.kind(i.op_name) is not Kind.BOUNDARY}
     names |= captured_names
     dependence = trace_dependence(module, framework)
@@ -42,7 +42,7 @@ def classify_arguments(module: Module, framework: Framework, captured_names: Map
     return Arguments(roles, names, dependence.first_readers, _weight_of_state(parameters, dependence, roles))
 
 
-def _outside_the_model(parameters: dict[int, Instruction], dependence: Dependence) -> dict[int, Role]:
+def _outside_the_model(parameters: Mapping[int, Instruction], dependence: Dependence) -> dict[int, Role]:
     """What the update reads is optimizer state. What is updated without a gradient is a moving statistic."""
     read_by_update, carried = 0, Counter[str]()
     for shape, bits in dependence.results:
@@ -60,7 +60,7 @@ def _outside_the_model(parameters: dict[int, Instruction], dependence: Dependenc
 
 
 def _trained(
-    parameters: dict[int, Instruction], dependence: Dependence, known: dict[int, Role], names: dict[int, str]
+    parameters: Mapping[int, Instruction], dependence: Dependence, known: dict[int, Role], names: dict[int, str]
 ) -> list[int]:
     """As many arguments of each shape as there are results for, once the optimizer state has had its own."""
     spare = Counter(shape.text for shape, bits in dependence.results if bits & FROM_BACKWARD)
@@ -82,7 +82,7 @@ def _likelihood(number: int, names: dict[int, str]) -> tuple[int, int]:
 
 
 def _weight_of_state(
-    parameters: dict[int, Instruction], dependence: Dependence, roles: dict[int, Role]
+    parameters: Mapping[int, Instruction], dependence: Dependence, roles: dict[int, Role]
 ) -> dict[int, int]:
     """Trees of weights and of their state have their leaves in the same order, and results keep that order."""
     weights: dict[str, list[int]] = {}

@@ -7,8 +7,8 @@ pass and the optimizer together. A set of arguments is an integer with a bit for
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import reduce
+from typing import Any, NamedTuple
 
 from hloscope.frameworks.base import BACKWARD_PASS, Framework, Phase
 from hloscope.model.hlo import Instruction, Module, split_operand
@@ -52,60 +52,69 @@ def parameters_in(bits: int) -> list[int]:
 
 
 def trace_dependence(module: Module, framework: Framework) -> Dependence:
-    count = max(
-        (i.parameter_number + 1 for i in module.entry.instructions.values() if i.opcode == "parameter"), default=0
-    )
-    walk = _Walk(module, framework, unread=bit_of(count) - 2)
+    count = max(module.parameters, default=-1) + 1
+    walk = _Walk(module, framework, {}, unread=bit_of(count) - 2)
     root = walk.run(module.entry_name, tuple(map(bit_of, range(count))), "", 0)
     return Dependence(_by_array(module.entry.root.shape, root), walk.read_by_model, walk.first_readers)
 
 
-class _Held(dict[str, Bits]):
-    """By instruction name. `a#1` is element 1 of `a`, where the text hides a get-tuple-element."""
+class _Summary(NamedTuple):
+    """What a function does with its arguments, where each has a bit of its own. It holds for every call."""
 
-    def __missing__(self, operand: str) -> Bits:
-        name, path = split_operand(operand)
-        if not path:
-            raise KeyError(operand)
-        bits = self[name]
-        for position in path:
-            bits = _element(bits, position)
-        return bits
+    result: Bits
+    read_by_model: int
+
+
+_Summaries = dict[tuple[str, int, Phase], _Summary]
+"""By computation, number of arguments and the call's phase."""
 
 
 class _Walk:
-    def __init__(self, module: Module, framework: Framework, unread: int) -> None:
-        self._module, self._unread = module, unread
-        self._phase_of, self._name_in_call = cache(framework.phase), cache(framework.name_in_call)
+    def __init__(self, module: Module, framework: Framework, summaries: _Summaries, unread: int) -> None:
+        self._module, self._framework, self._summaries, self._unread = module, framework, summaries, unread
         self._known: dict[tuple[str, Bits, Phase], Bits] = {}
         self.read_by_model = 0
         self.first_readers: dict[int, str] = {}
 
     def run(self, name: str, arguments: tuple[Bits, ...], caller: str, depth: int) -> Bits:
-        key = (name, arguments, self._phase_of(caller))
+        key = (name, arguments, self._framework.phase(caller))
         if key not in self._known:
-            computation, held = self._module.computations[name], _Held()
+            computation = self._module.computations[name]
+            held: dict[str, Bits] = {}
             for instruction in computation.instructions.values():
                 if instruction.opcode in _STRUCTURAL and depth < _MOST_DEPTH:
-                    operands = list(map(held.__getitem__, instruction.operands))
+                    operands = [_operand(held, operand) for operand in instruction.operands]
                     held[instruction.name] = self._structural(instruction, operands, arguments, caller, depth)
                 else:
                     held[instruction.name] = self._op(instruction, held, caller) if instruction.operands else 0
             self._known[key] = held[computation.root.name]
         return self._known[key]
 
-    def _op(self, instruction: Instruction, held: _Held, caller: str) -> int:
+    def _call(self, name: str, arguments: tuple[Bits, ...], caller: str, depth: int) -> Bits:
+        """Each layer calls the same functions, so one is walked again only to find an argument's first reader."""
+        if any(isinstance(bits, tuple) or bits & self._unread for bits in arguments):
+            return self.run(name, arguments, caller, depth)
+        key = (name, len(arguments), self._framework.phase(caller))
+        if key not in self._summaries:
+            walk = _Walk(self._module, self._framework, self._summaries, unread=0)
+            result = walk.run(name, tuple(map(bit_of, range(len(arguments)))), caller, depth)
+            self._summaries[key] = _Summary(result, walk.read_by_model)
+        summary = self._summaries[key]
+        self.read_by_model |= _substituted(summary.read_by_model, arguments)
+        return _substituted(summary.result, arguments)
+
+    def _op(self, instruction: Instruction, held: dict[str, Bits], caller: str) -> int:
         bits = 0
         for operand in instruction.operands:
-            part = held[operand]
+            part = held.get(operand)
             if type(part) is not int:
-                part = _union(part)
+                part = _union([_operand(held, operand)])
             bits = bits | part if bits else part  # `|` would copy the first operand's long number
-        name = self._name_in_call(caller, instruction.op_name) if caller else instruction.op_name
+        name = self._framework.name_in_call(caller, instruction.op_name) if caller else instruction.op_name
         if bits & self._unread and (bits >> 1).bit_count() > 1:
             self.first_readers.update(dict.fromkeys(parameters_in(bits & self._unread), name))
             self._unread &= ~bits
-        phase = self._phase_of(name)
+        phase = self._framework.phase(name)
         if phase in _OUTSIDE_THE_MODEL:
             return bits
         self.read_by_model |= bits
@@ -123,7 +132,8 @@ class _Walk:
             whole = operands[0] if operands else 0
             return _element(whole, instruction.tuple_index) if opcode == "get-tuple-element" else whole
         if opcode == "call":
-            caller = self._name_in_call(caller, instruction.op_name)
+            caller = self._framework.name_in_call(caller, instruction.op_name)
+            return self._call(instruction.callees()[0], tuple(operands), caller, depth + 1)
         return self._called(instruction, tuple(operands), caller, depth + 1)
 
     def _called(self, instruction: Instruction, operands: tuple[Bits, ...], caller: str, depth: int) -> Bits:
@@ -138,6 +148,23 @@ class _Walk:
         for _ in range(_TRIPS):  # a state that no longer changes is looked up, not run
             state = _merged(state, self.run(callees[-1], (state,), caller, depth))
         return state
+
+
+def _operand(held: dict[str, Bits], operand: str) -> Bits:
+    """`a#1` is element 1 of `a`, where the text hides a get-tuple-element."""
+    if operand in held:
+        return held[operand]
+    name, path = split_operand(operand)
+    return reduce(_element, path, held[name])
+
+
+def _substituted(summarised: Bits, arguments: tuple[int, ...]) -> Bits:
+    if isinstance(summarised, tuple):
+        return tuple([_substituted(part, arguments) for part in summarised])
+    bits = summarised & FROM_BACKWARD
+    for number in parameters_in(summarised):
+        bits |= arguments[number]
+    return bits
 
 
 def _union(parts: list[Bits] | tuple[Bits, ...]) -> int:

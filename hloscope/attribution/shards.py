@@ -33,7 +33,7 @@ def argument_splits(attribution: Attribution) -> dict[Buffer, Split]:
     module, unoptimised = attribution.timeline.schedule.module, attribution.locator.unoptimised
     if module is None or unoptimised is None or module.partitions == 1:
         return {}
-    wholes, shards = _parameters(unoptimised), _parameters(module)
+    wholes, shards = unoptimised.parameters, module.parameters
     splits = {n: _split(wholes[n], shards[n].shape) for n in wholes} if wholes.keys() == shards.keys() else {}
     arguments = ((b, b.allocation.parameter) for b in attribution.timeline.residents)
     return {buffer: split for buffer, number in arguments if number is not None and (split := splits.get(number))}
@@ -42,7 +42,7 @@ def argument_splits(attribution: Attribution) -> dict[Buffer, Split]:
 def mesh_of(unoptimised: Module | None) -> dict[str, int]:
     if unoptimised is None:
         return {}
-    stated = (each.attributes.mesh for each in _parameters(unoptimised).values())
+    stated = (each.attributes.mesh for each in unoptimised.parameters.values())
     return next(filter(None, stated), unoptimised.attributes.mesh)
 
 
@@ -67,10 +67,6 @@ def _opened(attribution: Attribution, instruction: Instruction | None) -> list[I
         roots = (schedule.module.computations[name].root for name in instruction.callees())
         return [op for root in roots for op in schedule.fused(root)]
     return schedule.fused(instruction)
-
-
-def _parameters(module: Module) -> dict[int, Instruction]:
-    return {i.parameter_number: i for i in module.entry.instructions.values() if i.opcode == "parameter"}
 
 
 def _split(parameter: Instruction, shard: Shape) -> Split | None:

@@ -54,8 +54,7 @@ def check_same_program(before: Module, after: Module, origin: str) -> None:
     def arguments(hlo: Module) -> object:
         if all(each.attributes.argument_shapes is not None for each in (before, after)):  # spares parsing the entry
             return hlo.attributes.argument_shapes
-        parameters = (i for i in hlo.entry.instructions.values() if i.opcode == "parameter")
-        return sorted((i.literal, i.shape.logical_bytes) for i in parameters)
+        return {number: parameter.shape.logical_bytes for number, parameter in hlo.parameters.items()}
 
     # Partitioning divides the arguments' shapes.
     is_partitioned = max(before.partitions, after.partitions) > 1

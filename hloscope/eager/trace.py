@@ -49,8 +49,7 @@ class Trace:
     @property
     def resident_bytes(self) -> int:
         """Arguments and constants."""
-        entry = self._module.entry.instructions.values()
-        return sum(i.shape.logical_bytes for i in entry if i.opcode == "parameter") + sum(self.constants.values())
+        return sum(i.shape.logical_bytes for i in self._module.parameters.values()) + sum(self.constants.values())
 
     @property
     def unmade_result_bytes(self) -> int:

@@ -29,8 +29,8 @@ def donating_call(module: Module, names: Mapping[int, str], donated: Collection[
 
 def _with_filter_jit(module: Module, donated: Collection[int]) -> str | None:
     """By the module's own names, since a capture replaces them with the user's."""
-    parameters = [op for op in module.entry.instructions.values() if op.opcode == "parameter"]
-    packed = [op.op_name for op in parameters if op.parameter_number in donated and op.op_name.startswith(_FILTER_JIT)]
+    names = (parameter.op_name for number, parameter in module.parameters.items() if number in donated)
+    packed = [name for name in names if name.startswith(_FILTER_JIT)]
     if not packed:
         return None
     mode = "all" if any("first" in name.partition("]")[0] for name in packed) else "all-except-first"

@@ -12,6 +12,8 @@ from hloscope.frameworks.names import JIT_SCOPES, OP_PARAMETERS, primitive
 from hloscope.model.hlo import Instruction, Module, Source
 
 _MODULE_PREFIXES = ("jit_", "pjit_", "pmap_")
+# Nearly every op is asked for its phase, and before Python 3.12 an enum's member is slow to look up.
+_UNMARKED, _FORWARD, _BACKWARD, _RECOMPUTED = Phase.UNMARKED, Phase.FORWARD, Phase.BACKWARD, Phase.RECOMPUTED
 _JIT_SCOPE = re.compile(r"jit\(([^()]*)\)")
 _KINDS = {
     "dot_general": Kind.MATMUL,
@@ -39,8 +41,8 @@ class Jax(Framework):
 
     def phase(self, op_name: str) -> Phase:
         if "transpose(" in op_name:
-            return Phase.RECOMPUTED if "/rematted_computation" in op_name else Phase.BACKWARD
-        return Phase.FORWARD if "jvp(" in op_name else Phase.UNMARKED
+            return _RECOMPUTED if "/rematted_computation" in op_name else _BACKWARD
+        return _FORWARD if "jvp(" in op_name else _UNMARKED
 
     def kind(self, op_name: str) -> Kind:
         return _KINDS.get(primitive(op_name), Kind.OTHER)

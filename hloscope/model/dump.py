@@ -33,8 +33,8 @@ class Dump:
     def arguments(self) -> list[Shape]:
         """In order. For a sharded program they are the whole arrays, if the unoptimised module is there."""
         module = self._module_with_whole_shapes()
-        parameters = [i for i in module.entry.instructions.values() if i.opcode == "parameter"] if module else []
-        return [array for i in sorted(parameters, key=lambda i: i.parameter_number) for array in i.shape.arrays()]
+        parameters = module.parameters if module else {}
+        return [array for number in sorted(parameters) for array in parameters[number].shape.arrays()]
 
     def _module_with_whole_shapes(self) -> Module | None:
         module = self.unoptimised or self.optimised

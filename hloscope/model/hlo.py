@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from hloscope.model.attributes import Attributes
@@ -76,8 +76,13 @@ class Instruction(NamedTuple):
 
 def split_operand(operand: str) -> tuple[str, ShapeIndex]:
     """`a#0#1` is ("a", (0, 1))."""
-    name, *path = operand.split("#")
-    return name, tuple(map(int, path))
+    name, _, path = operand.partition("#")
+    return name, _shape_index(path)
+
+
+@lru_cache(maxsize=1 << 12)
+def _shape_index(path: str) -> ShapeIndex:
+    return tuple(map(int, path.split("#"))) if path else ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +124,11 @@ class Module:
     def entry(self) -> Computation:
         return self.computations[self.entry_name]
 
+    @cached_property
+    def parameters(self) -> Mapping[int, Instruction]:
+        """The entry's, by number and in printed order."""
+        return {i.parameter_number: i for i in self.entry.instructions.values() if i.opcode == "parameter"}
+
     @property
     def is_scheduled(self) -> bool:
         return self.attributes.is_scheduled
@@ -130,8 +140,9 @@ class Module:
     @cached_property
     def has_op_names(self) -> bool:
         """False for a dump without metadata. A module with no op at all has nothing to name."""
-        ops = [i for i in self.instructions() if i.opcode not in _NEVER_NAMED]
-        return not ops or any(op.op_name for op in ops)
+        if any(i.op_name for i in self.instructions() if i.opcode not in _NEVER_NAMED):
+            return True
+        return all(i.opcode in _NEVER_NAMED for i in self.instructions())
 
     def instructions(self) -> Iterator[Instruction]:
         """Of the computations that `walk` gives, so without fusion bodies."""

@@ -65,5 +65,4 @@ def _positions(wanted: list[tuple[int, ...]], offered: list[tuple[int, ...]]) ->
 
 def _parameters(dump: Dump) -> list[Instruction]:
     module = dump.unoptimised or dump.optimised
-    found = [i for i in module.entry.instructions.values() if i.opcode == "parameter"] if module else []
-    return sorted(found, key=lambda parameter: parameter.parameter_number)
+    return [module.parameters[number] for number in sorted(module.parameters)] if module else []
