@@ -19,13 +19,13 @@ class Dispatcher:
         self.dynamic: dict[str, int] = {}
         """Names of the ops whose result's size depends on data, with the bound."""
         self._framework, self._heaviest = framework, heaviest
-        self._phase_of = cache(framework.phase)
+        self._phase_of = framework.phase
         self._name_in_call = cache(framework.name_in_call)
 
     def dispatch(self, instruction: Instruction, operands: list[Held], scope: Scope) -> Held:
         """Nearly every instruction comes through here, so the inputs are read in one pass."""
-        name = self._name_in_call(scope.prefix, instruction.op_name)
-        depth, is_static, follows_same_name = 0, instruction.opcode not in _NEVER_STATIC, False
+        name = self._name_in_call(scope.prefix, instruction.op_name) if scope.prefix else instruction.op_name
+        depth, is_static, may_join = 0, True, self._framework.has_unique_op_names
         for array in operands:
             if type(array) is list:
                 return self.dispatch(instruction, arrays(operands), scope)
@@ -33,15 +33,17 @@ class Dispatcher:
                 is_static = False
             if producer := array.op:
                 if producer.name == name:
-                    follows_same_name = True
+                    may_join = True
                 if producer.depth >= depth:
                     depth = producer.depth + 1
-        op = None
-        if self._framework.has_unique_op_names:
-            op = self._op_of_name(instruction, name, operands, scope, depth)
-        elif follows_same_name:
-            op = _continued_op(instruction, name, operands)
-        return self.fresh(instruction.shape, op or self._new_op(instruction, name, operands, scope, depth), is_static)
+        op = self._joined_op(instruction, name, operands, scope) if may_join else None
+        if op is None:
+            site = instruction if instruction.location else scope.site(instruction)
+            op = Op(instruction, site, name, scope.phase or self._phase_of(name), operands, depth)
+            self.ops.append(op)
+            if self._framework.has_unique_op_names and name and self._framework.kind(name) is not Kind.BOUNDARY:
+                scope.ops_by_name[name] = op
+        return self.fresh(instruction.shape, op, is_static and instruction.opcode not in _NEVER_STATIC)
 
     def fresh(self, shape: Shape, op: Op | None = None, is_static: bool = False) -> Held:
         """New arrays of this shape, as outputs of `op`."""
@@ -62,20 +64,11 @@ class Dispatcher:
             for bound in bounds:
                 array.size_bytes //= bound or 1
 
-    def _new_op(self, instruction: Instruction, name: str, inputs: list[Array], scope: Scope, depth: int) -> Op:
-        site = instruction if instruction.location else scope.site(instruction)
-        op = Op(instruction, site, name, scope.phase or self._phase_of(name), inputs, depth)
-        self.ops.append(op)
-        return op
-
-    def _op_of_name(self, instruction: Instruction, name: str, inputs: list[Array], scope: Scope, depth: int) -> Op:
+    def _joined_op(self, instruction: Instruction, name: str, inputs: list[Array], scope: Scope) -> Op | None:
         """Where op names are unique, all instructions of one name are one op."""
-        if op := scope.ops_by_name.get(name):
+        is_unique = self._framework.has_unique_op_names
+        if op := scope.ops_by_name.get(name) if is_unique else _continued_op(instruction, name, inputs):
             _extend(op, instruction, inputs)
-            return op
-        op = self._new_op(instruction, name, inputs, scope, depth)
-        if name and self._framework.kind(name) is not Kind.BOUNDARY:
-            scope.ops_by_name[name] = op
         return op
 
 
@@ -90,8 +83,6 @@ def _continued_op(instruction: Instruction, name: str, inputs: list[Array]) -> O
             joined = op
         else:
             _absorb(joined, op)
-    if joined:
-        _extend(joined, instruction, inputs)
     return joined
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import reduce
 
 from hloscope.eager.ops import Held, Op, element
 from hloscope.frameworks.base import Phase
@@ -25,14 +27,7 @@ class Scope:
         return instruction if self.call is None or instruction.location else self.call
 
 
-class Results(dict[str, Held]):
-    """By instruction name. `a#1` is element 1 of `a`, where the text hides a get-tuple-element."""
-
-    def __missing__(self, operand: str) -> Held:
-        name, path = split_operand(operand)
-        if not path:
-            raise KeyError(operand)
-        result = self[name]
-        for position in path:
-            result = element(result, position)
-        return result
+def result_named(results: Mapping[str, Held], operand: str) -> Held:
+    """`a#1` is element 1 of `a`, where the text hides a get-tuple-element."""
+    name, path = split_operand(operand)
+    return reduce(element, path, results[name])

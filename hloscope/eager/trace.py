@@ -13,7 +13,7 @@ from hloscope.eager.dispatch import Dispatcher
 from hloscope.eager.inlining import check_inlined_size
 from hloscope.eager.loops import Trip, stack_results, trips_of_selects
 from hloscope.eager.ops import Array, Held, Op, arrays, element
-from hloscope.eager.scope import Results, Scope
+from hloscope.eager.scope import Scope, result_named
 from hloscope.frameworks.base import BACKWARD_PASS, Framework, Phase
 from hloscope.model.errors import FormatError
 from hloscope.model.hlo import Instruction, Module
@@ -79,15 +79,19 @@ class Trace:
 
     def _run(self, name: str, scope: Scope) -> Held:
         computation = self._module.computations[name]
-        results, rule_of, dispatch = Results(), self._rule_of.get, self._dispatch
+        results: dict[str, Held] = {}
+        rules, dispatcher = self._rule_of, self._dispatcher
         for instruction in computation.instructions.values():
-            operands = []
+            opcode, operands = instruction.opcode, []
             for operand in instruction.operands:  # quicker than a comprehension, for so few
-                operands.append(results[operand])
-            if operands or instruction.opcode in _NEED_NO_OPERANDS:
-                results[instruction.name] = rule_of(instruction.opcode, dispatch)(instruction, operands, scope)
+                operands.append(results.get(operand) or result_named(results, operand))
+            if not operands and opcode not in _NEED_NO_OPERANDS:
+                result = dispatcher.fresh(instruction.shape)
+            elif opcode in rules:
+                result = rules[opcode](instruction, operands, scope)
             else:
-                results[instruction.name] = self._dispatcher.fresh(instruction.shape)
+                result = dispatcher.dispatch(instruction, operands, scope)
+            results[instruction.name] = result
         return results[computation.root.name]
 
     def _parameter(self, instruction: Instruction, operands: list[Held], scope: Scope) -> Held:
@@ -104,7 +108,7 @@ class Trace:
     def _broadcast_or_reshape(self, instruction: Instruction, operands: list[Held], scope: Scope) -> Held:
         if self._framework.is_free_in_eager_mode(instruction):
             return operands[0]
-        if instruction.opcode == "reshape" and scope.phase is Phase.BACKWARD and _is_stack(operands[0]):
+        if _is_stack(operands[0]) and instruction.opcode == "reshape" and scope.phase is Phase.BACKWARD:
             return operands[0]  # it drops the axis of trips, which eager mode never had
         return self._dispatch(instruction, operands, scope)
 
