@@ -13,7 +13,7 @@ from fractions import Fraction
 from hloscope.analysis.explanation import Explanation
 from hloscope.frameworks.names import function_name, without_function
 from hloscope.memory.flow import Buffer
-from hloscope.memory.timeline import Span, series
+from hloscope.memory.spans import Span, series
 from hloscope.model.errors import HloscopeError
 
 MAX_BATCH = 1 << 40

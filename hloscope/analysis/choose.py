@@ -7,12 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from hloscope.dumps.files import ASSIGNMENT, ModuleFiles
-from hloscope.dumps.read import backend_of
 from hloscope.dumps.text import read_text
 from hloscope.frameworks.clusters import cluster_of
 from hloscope.frameworks.names import is_module_in_log, is_module_named, short_module_name
 from hloscope.model.errors import HloscopeError
-from hloscope.parse.assignment import skim_device_allocations
 from hloscope.parse.shapes import parse_shape
 
 if TYPE_CHECKING:
@@ -117,6 +115,10 @@ def skim_allocated_bytes(module: ModuleFiles) -> int | None:
 
 
 def _skim_allocations(module: ModuleFiles) -> list[int]:
+    # The command line starts its second process once the module is chosen, and one module needs no choosing.
+    from hloscope.dumps.read import backend_of
+    from hloscope.parse.assignment import skim_device_allocations
+
     return skim_device_allocations(read_text(module.files[ASSIGNMENT]), backend_of(module))
 
 

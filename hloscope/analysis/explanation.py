@@ -155,7 +155,7 @@ def explain(
         roles = Roles(attribution, _arguments(dump, record, framework, elsewhere))
         layers = Layers(attribution, roles)
         if elsewhere:
-            _work_ahead(attribution.timeline, roles, layers)
+            _work_ahead(attribution, roles, layers)
     sides = eager_sides(dump, record, framework, elsewhere.estimate() if elsewhere else None)
     diagnosis = Diagnosis((), (), {})
     if attribution and roles and layers:
@@ -186,11 +186,12 @@ def _arguments(dump: Dump, record: Record, framework: Framework, elsewhere: Stud
     return classify_arguments(module, framework, record.argument_names) if module else Arguments()
 
 
-def _work_ahead(timeline: Timeline, roles: Roles, layers: Layers) -> None:
+def _work_ahead(attribution: Attribution, roles: Roles, layers: Layers) -> None:
     """These are needed anyway and are cached, so they are best worked out before waiting for the estimate."""
     _ = roles.at_peak, layers.at_peak
-    for buffer in timeline.sizeable:
-        roles.of(buffer)
+    for buffer in attribution.timeline.at_peak:
+        attribution.source(buffer)
+        attribution.op_name(buffer)
 
 
 def _attribute(dump: Dump, record: Record, framework: Framework, locator: Locator) -> Attribution | None:
@@ -201,13 +202,8 @@ def _attribute(dump: Dump, record: Record, framework: Framework, locator: Locato
         ranges = compute_live_ranges(dump.optimised, dump.assignment)
     if ranges is None:
         return None
-    attribution = Attribution(
-        build_timeline(dump.assignment, ranges, dump.optimised, framework), locator, record.argument_names
-    )
-    for buffer in attribution.timeline.at_peak:  # needed anyway, and best done before waiting for the eager side
-        attribution.source(buffer)
-        attribution.op_name(buffer)
-    return attribution
+    timeline = build_timeline(dump.assignment, ranges, dump.optimised, framework)
+    return Attribution(timeline, locator, record.argument_names)
 
 
 def _diagnose(dump: Dump, attribution: Attribution, roles: Roles, layers: Layers, sides: EagerSides) -> Diagnosis:

@@ -14,8 +14,9 @@ from hloscope.causes.evidence import Suspect
 from hloscope.frameworks.base import TENSORFLOW
 from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import release, saving, shrink
+from hloscope.memory.spans import Span, series
 from hloscope.memory.time_model import TimeModel
-from hloscope.memory.timeline import Span, Timeline, series
+from hloscope.memory.timeline import Timeline
 from hloscope.model.devices import PERCENT_THAT_XLA_USES
 from hloscope.model.findings import Finding
 from hloscope.model.hlo import Source

@@ -11,7 +11,6 @@ from hloscope.analysis.background import Study
 from hloscope.analysis.choose import label, largest, listing, matching
 from hloscope.dumps.files import ASSIGNMENT, ModuleFiles
 from hloscope.dumps.find import find_modules
-from hloscope.dumps.read import read_dump
 from hloscope.dumps.record import read_record
 from hloscope.model.record import Record
 
@@ -49,8 +48,9 @@ def choose_module(path: str | os.PathLike[str], module: str | int | None = None)
 
 def explain_choice(choice: Choice, *, record: Record | None = None, elsewhere: Study | None = None) -> Explanation:
     """`elsewhere` is a second process that is studying the unoptimised module."""
-    # The causes take a while to import, and the command line starts that process before it needs them.
+    # These take a while to import, and the command line starts that process before it needs them.
     from hloscope.analysis.explanation import explain
+    from hloscope.dumps.read import read_dump
 
     files = choice.files
     record = record or read_record(files.directory, files.number)

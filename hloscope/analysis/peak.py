@@ -10,7 +10,8 @@ from hloscope.attribution.origins import Attribution
 from hloscope.attribution.roles import Roles
 from hloscope.frameworks.names import op_family, scope_path
 from hloscope.memory.flow import Buffer
-from hloscope.memory.timeline import Span, Timeline, series
+from hloscope.memory.spans import Span, series
+from hloscope.memory.timeline import Timeline
 from hloscope.model.errors import HloscopeError
 from hloscope.model.findings import LiveBuffer
 from hloscope.model.roles import BREAKDOWNS, Role

@@ -15,7 +15,7 @@ from hloscope.causes.catalog import CAUSES
 from hloscope.frameworks.names import op_family, scope_path
 from hloscope.memory.flow import Buffer, leaves, lineage
 from hloscope.memory.schedule import Region
-from hloscope.memory.timeline import series
+from hloscope.memory.spans import series
 from hloscope.model.errors import HloscopeError
 from hloscope.model.hlo import Instruction, Source
 

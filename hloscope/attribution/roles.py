@@ -65,11 +65,13 @@ class Roles:
             return Role.COMMUNICATION
         # An empty stack, or a gradient's zeros, has the role of what a loop makes of it.
         final = self._final_form(buffer)
-        if self._is_like_a_weight(final) and final.after_forward:
+        if final.after_forward and self._is_like_a_weight(final):
             return Role.GRADIENTS
         return Role.ACTIVATIONS if self.waits_for_backward(final) and self._is_worth_saving(final) else Role.SCRATCH
 
     def _final_form(self, buffer: Buffer) -> Buffer:
+        if not self._schedule.regions:
+            return buffer
         is_start = buffer.successors and (buffer.value.is_phi or self._attribution.is_fill(buffer))
         later = (b for b in descent(buffer) if b.instruction and b.instruction.name in self._schedule.regions)
         return (next(later, None) if is_start else None) or self._attribution.loop_result(buffer) or buffer
@@ -113,15 +115,13 @@ class Roles:
 
     @cached_property
     def _from_data(self) -> set[Buffer]:
-        found = self._data()
-        for step, instruction in enumerate(self._schedule.steps):
-            results = self._flow.results.get(instruction.name, {}).values() if instruction else ()
-            if not found.isdisjoint(self._flow.inputs.get(step, ())):
-                found.update(results)
-                continue
-            for buffer in results:
-                if not found.isdisjoint(buffer.merges):
-                    found.add(buffer)
+        found, inputs, results_of = self._data(), self._flow.inputs, self._flow.results
+        for step, name in enumerate(self._schedule.names):
+            if results := results_of.get(name):
+                reads_data = not found.isdisjoint(inputs.get(step, ()))
+                for buffer in results.values():
+                    if reads_data or not found.isdisjoint(buffer.merges):
+                        found.add(buffer)
         return found
 
 

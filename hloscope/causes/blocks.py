@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -150,6 +151,7 @@ def _call_starts(function: Function, values: list[Buffer], stacks: dict[Buffer, 
     return [next(run).start for site, run in groupby(values, sites.__getitem__) if site == heaviest]
 
 
+@lru_cache(maxsize=1 << 12)
 def _function(frame: Frame) -> Function:
     return Function(frame.source.file, frame.function)
 

@@ -12,7 +12,7 @@ from hloscope.causes.evidence import Evidence
 from hloscope.frameworks.names import op_family
 from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import release
-from hloscope.memory.timeline import Span, series
+from hloscope.memory.spans import Span, series
 from hloscope.model.roles import Role
 
 _ONLY_VALUE_SHARE = 0.75

@@ -54,7 +54,8 @@ def _reported(evidence: Evidence) -> Iterator[tuple[Finding, Suspect]]:
             if _matters(evidence, cause, suspect, held):
                 claimed.update(suspect.buffers)
                 yield _finding(evidence, cause, suspect, held), replace(suspect, cause=cause.id)
-        free = [buffer for buffer in free if buffer not in claimed]
+        if not claimed.isdisjoint(free):
+            free = [buffer for buffer in free if buffer not in claimed]
 
 
 def _matters(evidence: Evidence, cause: Cause, suspect: Suspect, held: dict[Buffer, int]) -> bool:

@@ -18,7 +18,8 @@ from hloscope.frameworks.libraries import library_in, library_of
 from hloscope.frameworks.names import primitive
 from hloscope.memory.flow import Buffer, Flow
 from hloscope.memory.schedule import Schedule
-from hloscope.memory.timeline import Span, Timeline
+from hloscope.memory.spans import Span
+from hloscope.memory.timeline import Timeline
 from hloscope.model.hlo import Instruction, Source
 from hloscope.model.units import KIB, counted
 

@@ -10,7 +10,7 @@ from hloscope.causes.evidence import Evidence
 from hloscope.frameworks.base import Phase
 from hloscope.memory.flow import Buffer, descent, leaves, lineage
 from hloscope.memory.replay import release
-from hloscope.memory.timeline import Span
+from hloscope.memory.spans import Span
 from hloscope.model.hlo import Instruction
 
 

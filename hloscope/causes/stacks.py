@@ -7,7 +7,7 @@ from hloscope.causes.evidence import Evidence
 from hloscope.frameworks.base import Phase
 from hloscope.memory.flow import Buffer, descent, lineage
 from hloscope.memory.replay import release, saving
-from hloscope.memory.timeline import Span
+from hloscope.memory.spans import Span
 from hloscope.model.hlo import Instruction
 
 _LAYOUT_ONLY = frozenset({"parameter", "bitcast", "reshape", "transpose", "copy", "tuple"})

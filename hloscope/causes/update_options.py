@@ -11,7 +11,7 @@ from hloscope.causes.record import ANY, Remedy
 from hloscope.frameworks.updates import UpdateOption, may_have_options, ops_by_option
 from hloscope.memory.flow import Buffer, descent, leaves, lineage
 from hloscope.memory.replay import release
-from hloscope.memory.timeline import Span
+from hloscope.memory.spans import Span
 from hloscope.model.hlo import Instruction
 from hloscope.model.roles import Role
 

@@ -17,7 +17,7 @@ from hloscope.eager.trace import Trace
 from hloscope.eager.updates import hold_trees, stage_by_stage
 from hloscope.frameworks.base import Framework
 from hloscope.frameworks.locator import Locator
-from hloscope.memory.timeline import series
+from hloscope.memory.spans import series
 from hloscope.model.eager import EagerArray, EagerOps, EagerRun, EagerSide
 from hloscope.model.hlo import Module, Source
 

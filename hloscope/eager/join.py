@@ -11,7 +11,7 @@ from hloscope.frameworks.locator import Locator
 from hloscope.frameworks.names import primitive
 from hloscope.memory.flow import Buffer
 from hloscope.memory.timeline import Timeline
-from hloscope.model.eager import EagerOp, EagerRun
+from hloscope.model.eager import EagerOp, EagerOps, EagerRun
 from hloscope.model.hlo import Instruction, Source
 
 
@@ -29,6 +29,7 @@ class Origins(Protocol):
 class Join:
     def __init__(self, timeline: Timeline, attribution: Origins, run: EagerRun) -> None:
         self._timeline, self._attribution, self._run = timeline, attribution, run
+        self._ops = EagerOps.of(run.ops)
 
     @cached_property
     def step(self) -> int:
@@ -43,19 +44,19 @@ class Join:
 
     def _matching_steps(self, instructions: list[Instruction]) -> Sequence[int]:
         """By the full name, or else by the primitive and the pass, or else by the line alone."""
-        ops = self._run.ops
+        ops = self._ops
         wanted = [EagerOp(i.op_name, self._attribution.locator.source(i)) for i in instructions]
         on_line = self._steps_on_lines(wanted)
         candidates = on_line or range(len(ops))
         names = {op.op_name for op in wanted} - {""}
-        if by_name := [step for step in candidates if ops[step].op_name in names]:
+        if by_name := [step for step in candidates if ops.names[step] in names]:
             return by_name
         roles = set(map(self._role, wanted))
         return [step for step in on_line if self._role(ops[step]) in roles] or candidates
 
     def _steps_on_lines(self, wanted: list[EagerOp]) -> list[int]:
         lines = {op.source for op in wanted if op.source}
-        return [step for step, op in enumerate(self._run.ops) if op.source in lines]
+        return [step for step, source in enumerate(self._ops.sources) if source in lines]
 
     def _role(self, op: EagerOp) -> tuple[Source | None, str, bool]:
         return op.source, primitive(op.op_name), self._timeline.schedule.framework.is_backward(op.op_name)
@@ -66,9 +67,9 @@ class Join:
 
     @cached_property
     def _held(self) -> Counter[tuple[Source | str, int]]:
-        ops, step = self._run.ops, self.step
-        live = ((ops[first], size_bytes) for first, last, size_bytes, _ in self._run.arrays if first <= step <= last)
-        return Counter((op.source or op.op_name, size_bytes) for op, size_bytes in live)
+        names, sources, step = self._ops.names, self._ops.sources, self.step
+        live = [array for array in self._run.arrays if array[0] <= step <= array[1]]
+        return Counter([(sources[first] or names[first], size_bytes) for first, _, size_bytes, _ in live])
 
     def excess_bytes(self, buffers: Mapping[Buffer, int]) -> int:
         """Never more than the whole gap: XLA often keeps one op's result where eager mode keeps its neighbour's."""

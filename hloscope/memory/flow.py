@@ -87,8 +87,9 @@ class Flow:
         """What each instruction defines, pointer tables aside."""
         self.after_forward = [False] * (len(schedule.steps) + 1)
         for buffer in buffers:
-            if not buffer.value.shape.is_tuple:
-                self.results.setdefault(buffer.value.instruction, {})[buffer.value.shape_index] = buffer
+            name, index, _, _, _, shape = buffer.value
+            if not shape.is_tuple:
+                self.results.setdefault(name, {})[index] = buffer
         for step, instruction in enumerate(schedule.steps):
             if instruction:
                 self._visit(step, instruction)
@@ -114,28 +115,34 @@ class Flow:
         return sorted(use for use in uses if (i := steps[use]) and not i.opcode.startswith("copy"))
 
     def _visit(self, step: int, instruction: Instruction) -> None:
-        opcode = instruction.opcode
-        operands = list(map(self.operand, instruction.operands))
-        own = self.results.get(instruction.name, {})
+        name, opcode, held = instruction.name, instruction.opcode, self.held
+        operands = []
+        for operand in instruction.operands:  # quicker than a comprehension, for so few
+            operands.append(held.get(operand) or self.operand(operand))
         after_forward = _reads(instruction) and self._record_reads(step, instruction, operands)
-        if own and opcode not in _MAKE_NO_VALUE and not instruction.shape.is_tuple:  # most instructions
-            self.held[instruction.name] = own.get(())
-            for buffer in own.values():
-                buffer.after_forward = after_forward
-            return
-        passed = self._passed_on(instruction, operands)
-        self.held[instruction.name] = _overlay(instruction.shape, (), own, passed) if own else passed
-        for index, buffer in own.items():
+        own = self.results.get(name)
+        if own is None:
+            held[name] = self._passed_on(instruction, operands)
+        elif opcode not in _MAKE_NO_VALUE and () in own:  # most instructions
+            held[name] = buffer = own[()]
             buffer.after_forward = after_forward
-            _link(buffer, self._merged(instruction, index, operands, passed))
+        else:
+            passed = self._passed_on(instruction, operands)
+            held[name] = _overlay(instruction.shape, (), own, passed)
+            for index, buffer in own.items():
+                buffer.after_forward = after_forward
+                if merged := self._merged(instruction, index, operands, passed):
+                    _link(buffer, merged)
 
     def _record_reads(self, step: int, instruction: Instruction, operands: list[Held]) -> bool:
         """Returns whether the step comes after the forward pass."""
-        self.inputs[step] = read = list(dict.fromkeys(leaves(operands)))
-        for buffer in read:
-            buffer.uses.append(step)
-        self.after_forward[step] = self._is_after_forward(instruction, read)
-        return self.after_forward[step]
+        self.inputs[step] = read = []
+        for buffer in leaves(operands):
+            if not buffer.uses or buffer.uses[-1] != step:
+                buffer.uses.append(step)
+                read.append(buffer)
+        self.after_forward[step] = after_forward = self._is_after_forward(instruction, read)
+        return after_forward
 
     def _is_after_forward(self, instruction: Instruction, read: list[Buffer]) -> bool:
         framework = self.schedule.framework
@@ -153,14 +160,14 @@ class Flow:
     def _passed_on(self, instruction: Instruction, operands: list[Held]) -> Held:
         opcode = instruction.opcode
         first = operands[0] if operands else None
+        if opcode in _HANDS_ON or opcode in ("while", "copy"):
+            return first
         if opcode == "tuple":
             return operands
         if opcode == "get-tuple-element":
             return element(first, (instruction.tuple_index,))
         if opcode == "parameter":
             return self._argument(instruction)
-        if opcode in _HANDS_ON or opcode in ("while", "copy"):
-            return first
         if opcode in ("call", "conditional"):
             return self._first_callee_root(instruction)
         if opcode == "async-start":
@@ -195,9 +202,8 @@ class Flow:
 
 
 def _reads(instruction: Instruction) -> bool:
-    if instruction.opcode == "async-start":
-        return not instruction.callees()
-    return instruction.opcode not in _NO_USE
+    opcode = instruction.opcode
+    return not instruction.callees() if opcode == "async-start" else opcode not in _NO_USE
 
 
 def _link(buffer: Buffer, merged: list[Buffer]) -> None:

@@ -10,7 +10,8 @@ from collections.abc import Iterable
 from operator import add
 
 from hloscope.memory.flow import Buffer
-from hloscope.memory.timeline import Span, Timeline, series
+from hloscope.memory.spans import Span, series
+from hloscope.memory.timeline import Timeline
 
 
 def replay(timeline: Timeline, edits: Iterable[Span]) -> int:

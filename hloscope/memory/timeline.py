@@ -6,7 +6,6 @@ a sum would count a slot twice at the step where one value hands it to the next.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -16,11 +15,10 @@ from hloscope.frameworks.identify import UNKNOWN
 from hloscope.memory.coverage import Coverage
 from hloscope.memory.flow import Buffer, Flow
 from hloscope.memory.schedule import Schedule
+from hloscope.memory.spans import Span, series
 from hloscope.model.assignment import Allocation, Assignment, LiveRanges
 from hloscope.model.hlo import Instruction, Module
 
-Span = tuple[int, int, int]
-"""First step, last step, bytes."""
 _NEGLIGIBLE_SHARE, _NEGLIGIBLE_BYTES = 2**-16, 256
 """Even thousands of buffers this small would not reach a finding's share of the peak, and most buffers are."""
 _LEAVES, _ARRIVES = 0, 1
@@ -134,16 +132,6 @@ def build_timeline(
         assignment.allocated_bytes,
         shared,
     )
-
-
-def series(spans: Iterable[Span], length: int) -> list[int]:
-    """The sum of the spans at each step."""
-    changes = [0] * (length + 1)
-    for first, last, size_bytes in spans:
-        if first <= last and first < length:
-            changes[first] += size_bytes
-            changes[last + 1 if last < length else length] -= size_bytes
-    return list(accumulate(changes[:length]))
 
 
 def padding_bytes(held: dict[Buffer, int]) -> int:

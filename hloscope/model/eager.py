@@ -36,6 +36,10 @@ class EagerOps(Sequence[EagerOp]):
     names: list[str]
     sources: list[Source | None]
 
+    @classmethod
+    def of(cls, ops: Sequence[EagerOp]) -> EagerOps:
+        return ops if isinstance(ops, cls) else cls([op.op_name for op in ops], [op.source for op in ops])
+
     def __len__(self) -> int:
         return len(self.names)
 

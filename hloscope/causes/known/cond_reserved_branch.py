@@ -11,7 +11,7 @@ from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import shrink
 from hloscope.memory.schedule import Region
-from hloscope.memory.timeline import series
+from hloscope.memory.spans import series
 from hloscope.model.units import counted, format_bytes
 
 _CHUNK = Remedy(

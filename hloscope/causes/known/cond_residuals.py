@@ -16,7 +16,7 @@ from hloscope.frameworks.updates import is_batch_norm
 from hloscope.memory.flow import Buffer, descent, leaves, lineage
 from hloscope.memory.replay import release, saving, shrink
 from hloscope.memory.schedule import Region
-from hloscope.memory.timeline import Span
+from hloscope.memory.spans import Span
 from hloscope.model.hlo import Instruction
 
 _TF_AROUND = (

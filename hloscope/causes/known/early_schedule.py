@@ -12,7 +12,7 @@ from hloscope.frameworks.base import JAX, TENSORFLOW, Phase
 from hloscope.frameworks.names import op_family
 from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import release, shrink
-from hloscope.memory.timeline import Span
+from hloscope.memory.spans import Span
 from hloscope.model.hlo import Source
 from hloscope.model.roles import Role
 

@@ -12,7 +12,7 @@ from hloscope.frameworks.base import JAX, TENSORFLOW, Kind
 from hloscope.frameworks.names import plain_op_name
 from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import release
-from hloscope.memory.timeline import Span
+from hloscope.memory.spans import Span
 from hloscope.model.hlo import Instruction, Source
 
 _BARRIER = Remedy(

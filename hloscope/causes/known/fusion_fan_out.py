@@ -40,8 +40,8 @@ def _detect(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
 
 def _used_apart(evidence: Evidence) -> Iterator[tuple[Instruction, list[Buffer]]]:
     for name, results in evidence.flow.results.items():
-        fusion = evidence.schedule.instructions.get(name)
-        if len(results) >= _MANY_RESULTS and fusion and fusion.opcode == "fusion":
+        fusion = evidence.schedule.instructions.get(name) if len(results) >= _MANY_RESULTS else None
+        if fusion and fusion.opcode == "fusion":
             siblings = comparable(buffer for buffer in results.values() if buffer.uses)
             if len({buffer.uses[0] for buffer in siblings}) >= _MANY_RESULTS:
                 yield fusion, siblings

@@ -16,7 +16,7 @@ from hloscope.frameworks.libraries import DIFFRAX, EQUINOX, KERAS, LINEN, NNX
 from hloscope.frameworks.loop_names import class_in_body, is_cell, is_keras_rnn, library_that_made, runs_a_keras_cell
 from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import shrink
-from hloscope.memory.timeline import Span
+from hloscope.memory.spans import Span
 from hloscope.model.hlo import Instruction, Source
 from hloscope.model.log import LogBuffer
 from hloscope.model.units import counted

@@ -13,7 +13,7 @@ from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.frameworks.transformations import is_in_checkpoint, is_recomputed_product
 from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import release_while_idle
-from hloscope.memory.timeline import Span
+from hloscope.memory.spans import Span
 
 _BEFORE_EACH = "Pass the inputs through a barrier before each computation, together with the latest result: x, state ="
 _BARRIER = Remedy(

@@ -12,7 +12,7 @@ from hloscope.frameworks.donating import donating_call
 from hloscope.memory.donation import NOT_IN_PLACE, donation_pairs
 from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import saving
-from hloscope.memory.timeline import Span
+from hloscope.memory.spans import Span
 from hloscope.model.log import LogBuffer
 
 _DONATE = Remedy(

@@ -9,7 +9,7 @@ from hloscope.causes.evidence import Evidence, Suspect, inventory
 from hloscope.causes.record import ANY, Cause, Listing, LogRule, Remedy
 from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import shrink
-from hloscope.memory.timeline import Span
+from hloscope.memory.spans import Span
 from hloscope.model.log import LogBuffer
 from hloscope.model.units import format_bytes
 

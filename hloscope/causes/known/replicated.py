@@ -15,7 +15,7 @@ from hloscope.frameworks.layer_names import root_name
 from hloscope.memory.donation import donation_pairs
 from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import saving
-from hloscope.memory.timeline import Span
+from hloscope.memory.spans import Span
 from hloscope.model.roles import Role
 from hloscope.model.sharding import spec_text
 

@@ -14,7 +14,7 @@ from hloscope.frameworks.libraries import DIFFRAX, KERAS
 from hloscope.frameworks.loop_names import library_that_made
 from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import shrink
-from hloscope.memory.timeline import Span
+from hloscope.memory.spans import Span
 from hloscope.model.hlo import Instruction
 
 _ASSUMED = " The saving assumes that only one trip's value is kept."

@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 from hloscope.fixes.jax.program import Block, Op, Value
 from hloscope.frameworks.layer_names import is_layer_call
 from hloscope.frameworks.locator import is_library
-from hloscope.memory.timeline import series
+from hloscope.memory.spans import series
 
 _MOST_SEGMENTS = 64
 """The best number is near the square root of the layers, or the layers themselves."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from hloscope.fixes.jax.program import Block, Op, Value, barrier
 from hloscope.fixes.jax.rewrite import Context, Rewrite, Rewritten, lines_of
 from hloscope.fixes.search import Change
-from hloscope.memory.timeline import series
+from hloscope.memory.spans import series
 from hloscope.model.units import counted
 
 _LEAST_DROP = 0.01
