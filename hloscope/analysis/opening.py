@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from hloscope.analysis.background import Study
 from hloscope.analysis.choose import label, largest, listing, matching
@@ -21,8 +20,7 @@ _MODULES_IN_A_NOTE = 3
 """More would not fit on a line or two."""
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     """One module of a dump, with what only the rest of the dump can tell."""
 
     files: ModuleFiles

@@ -6,7 +6,6 @@ pass and the optimizer together. A set of arguments is an integer with a bit for
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -29,8 +28,7 @@ Bits = Any
 """An int, or a tuple of these nested like a tuple shape."""
 
 
-@dataclass(frozen=True)
-class Dependence:
+class Dependence(NamedTuple):
     results: list[tuple[Shape, int]]
     read_by_model: int
     """The arguments that reach the forward or the backward pass."""

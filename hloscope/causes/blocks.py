@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
@@ -36,8 +35,7 @@ class Call(NamedTuple):
     values: list[Buffer]
 
 
-@dataclass(frozen=True)
-class Blocks:
+class Blocks(NamedTuple):
     calls: list[Call]
     """The one that holds most comes first. Empty where the stacks show none."""
     layers: list[str]

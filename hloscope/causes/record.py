@@ -75,8 +75,7 @@ class Listing(NamedTuple):
     framework: Framework
 
 
-@dataclass(frozen=True)
-class LogRule:
+class LogRule(NamedTuple):
     pick: Callable[[Listing], list[LogBuffer]]
     summary: str
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 
 from hloscope.eager.lifetimes import ends_of_tapes, set_last_steps
 from hloscope.eager.ops import Op
@@ -21,7 +21,6 @@ from hloscope.memory.spans import series
 from hloscope.model.eager import EagerArray, EagerOps, EagerRun, EagerSide
 from hloscope.model.hlo import Module, Source
 
-_LOCATION = attrgetter("location")
 _NEGLIGIBLE_SHARE = 2**-18
 """Of the peak. An array this small is counted but not listed: it is too small for a finding, and most arrays are."""
 
@@ -76,20 +75,25 @@ def _run(trace: Trace, order: list[Op], locator: Locator, framework: Framework) 
         made += untraced_residuals(order, tape_ends, trace.trips)
     spans = [(0, end, trace.resident_bytes), (end, end, trace.unmade_result_bytes)]
     live_bytes = series(chain(spans, map(itemgetter(0, 1, 2), made)), end + 1)
-    names = [op.name for op in order] + ["return"]
-    sources = [*_sources(order, locator), None]
     floor = int(max(live_bytes) * _NEGLIGIBLE_SHARE)
-    return EagerRun(EagerOps(names, sources), live_bytes, [array for array in made if array[2] > floor])
+    return EagerRun(_described(order, locator), live_bytes, [array for array in made if array[2] > floor])
 
 
-def _sources(order: list[Op], locator: Locator) -> list[Source | None]:
+def _described(order: list[Op], locator: Locator) -> EagerOps:
     """A stack frame alone decides the line, so each is looked up once. Without one, the op's name has a say."""
-    sites = [op.site for op in order]
+    names, sources = [], []
     lines: dict[object, Source | None] = {}
-    for frame, site in dict(zip(map(_LOCATION, sites), sites, strict=True)).items():
-        if isinstance(frame, int):
-            lines[frame] = locator.source(site)
-    return [lines[site.location] if site.location in lines else locator.source(site) for site in sites]
+    for op in order:
+        location = op.site.location
+        if location in lines:
+            source = lines[location]
+        else:
+            source = locator.source(op.site)
+            if isinstance(location, int):
+                lines[location] = source
+        names.append(op.name)
+        sources.append(source)
+    return EagerOps([*names, "return"], [*sources, None])
 
 
 def _arrays_made(order: list[Op]) -> list[EagerArray]:

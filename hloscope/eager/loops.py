@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from hloscope.eager.ops import Array, Op
 from hloscope.frameworks.base import Framework, Kind
 from hloscope.model.hlo import Instruction, Module, Source
 
 
-@dataclass(frozen=True)
-class Trip:
+class Trip(NamedTuple):
     loop: Instruction
     ops: set[Op]
     state_before: list[Array]

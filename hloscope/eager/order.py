@@ -14,11 +14,10 @@ _DEPTH = attrgetter("depth")
 
 def program_order(trace: Trace) -> list[Op]:
     """Sets each op's `step`. Backward ops that no result needs are left out; eager mode never makes them."""
-    _link(trace.ops)
+    forward, has_backward = _link(trace.ops)
     roots = sorted((array.op for array in trace.results if array.op), key=_DEPTH, reverse=True)
-    if any(op.is_backward for op in trace.ops):
+    if has_backward:
         # The forward pass runs whole, even where the branch that was taken leaves the gradient zero.
-        forward = [op for op in trace.ops if not op.follows_backward and not _is_placeholder(op)]
         roots += sorted(forward, key=_DEPTH, reverse=True)
         order = _deepest_first(_hoisted(_deepest_first(roots, visit=1)), visit=2)
     else:
@@ -28,12 +27,9 @@ def program_order(trace: Trace) -> list[Op]:
     return order
 
 
-def _is_placeholder(op: Op) -> bool:
-    return not op.outputs or op.outputs[-1].is_static
-
-
-def _link(ops: list[Op]) -> None:
-    """Sets `producers`, deepest first, and `follows_backward`."""
+def _link(ops: list[Op]) -> tuple[list[Op], bool]:
+    """Sets `producers`, deepest first, and `follows_backward`. Gives the other ops, and whether any op is backward."""
+    forward, has_backward = [], False
     for op in ops:
         producers, follows_backward = [], False
         for array in op.inputs:
@@ -43,8 +39,15 @@ def _link(ops: list[Op]) -> None:
                     follows_backward = True
         if len(producers) > 1:
             producers.sort(key=_DEPTH, reverse=True)
-        op.producers = producers
-        op.follows_backward = follows_backward or (op.is_backward and not _is_placeholder(op))
+        op.producers, op.follows_backward = producers, follows_backward
+        if op.is_backward:
+            has_backward = True
+        if not follows_backward and op.outputs and not op.outputs[-1].is_static:  # a constant is only a placeholder
+            if op.is_backward:
+                op.follows_backward = True
+            else:
+                forward.append(op)
+    return forward, has_backward
 
 
 def _deepest_first(roots: Iterable[Op], visit: int) -> list[Op]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hloscope.model.errors import HloscopeError
 from hloscope.model.units import GIB
 
 
-@dataclass(frozen=True)
-class Chip:
+class Chip(NamedTuple):
     """What XLA's compiler needs to know of an NVIDIA GPU, beside its memory."""
 
     description: str

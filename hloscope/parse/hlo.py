@@ -94,6 +94,7 @@ class _Computations(LazyComputations):
     def __init__(self, text: str, spans: dict[str, tuple[int, int]], origin: str) -> None:
         self._text, self._spans, self._origin = text, spans, origin
         self._parsed: dict[str, Computation] = {}
+        self._roots: dict[str, Instruction | None] = {}
         self._op_names: dict[str, str] = {}
 
     def __iter__(self) -> Iterator[str]:
@@ -114,7 +115,9 @@ class _Computations(LazyComputations):
 
     def output(self, name: str, position: int) -> Instruction | None:
         """Reads only the two lines that it needs, if they are printed as usual."""
-        root = None if name in self._parsed else self._line(name, "ROOT ")
+        if name not in self._roots:
+            self._roots[name] = None if name in self._parsed else self._line(name, "ROOT ")
+        root = self._roots[name]
         if root is None or root.opcode != "tuple" or position >= len(root.operands):
             return self[name].output(position)
         return self._line(name, f"%{root.operands[position]} = ") or self[name].output(position)

@@ -69,7 +69,7 @@ def plan_dump(
     record = replace(record, notes=(*record.notes, *notes, *doubts, *compiled.notes))
     save_run(into, {"folder": ".", **record_json(record)})
     planned = choose_module(into).files
-    return planned, explain_choice(replace(choice, files=planned), record=record)
+    return planned, explain_choice(choice._replace(files=planned), record=record)
 
 
 def planned_record(record: Record, target: Target, backend: str | None) -> Record:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from os.path import commonprefix
+from typing import NamedTuple
 
 from hloscope.attribution.shards import Split, argument_splits, mesh_of
 from hloscope.causes import levers
@@ -35,8 +35,7 @@ _MOST_SPECS = 3
 """More of either would bury the instruction."""
 
 
-@dataclass(frozen=True)
-class _Proposal:
+class _Proposal(NamedTuple):
     spec: str
     parts: int
 
