@@ -72,7 +72,7 @@ def load_from(arguments: argparse.Namespace) -> Analysis:
 
 
 def print_json(data: dict[str, Any]) -> None:
-    print(json.dumps(data, indent=2 if sys.stdout.isatty() else None))
+    print(json.dumps(data, indent=2 if sys.stdout.isatty() else None, check_circular=False))
 
 
 def warn(message: str) -> None:

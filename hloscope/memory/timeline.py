@@ -98,19 +98,14 @@ def build_timeline(
     schedule = Schedule(module, live_ranges.sequence, framework)
     buffers, residents, temporaries = [], [], []
     length = len(live_ranges.sequence) + 1
-    changes = [0] * (length + 1)
+    changes, throughout = [0] * (length + 1), (0, length - 1)
     shared: dict[Buffer, list[Span]] = {}
     for allocation in assignment.allocations:
-        own = [
-            Buffer(
-                value,
-                allocation,
-                schedule.instructions.get(value.instruction),
-                value.size_bytes,
-                *live_ranges.ranges.get((value.instruction, value.shape_index), (0, length - 1)),
-            )
-            for value in allocation.values
-        ]
+        own = []
+        for value in allocation.values:
+            name, index, _, size_bytes, _, _ = value
+            start, end = live_ranges.ranges.get((name, index), throughout)
+            own.append(Buffer(value, allocation, schedule.instructions.get(name), size_bytes, start, end, []))
         buffers += own
         if not allocation.is_on_device or not own:
             continue
