@@ -57,6 +57,8 @@ class Attribution:
 
     def maker(self, buffer: Buffer) -> Buffer:
         """Like `producer`, but for a loop's stack it is the value that each trip writes there, if that is stored."""
+        if not self._schedule.regions:
+            return self.producer(buffer)
         producer = self._stack_writer(buffer) or self.producer(buffer)
         pushed = self._pushed(producer)
         if pushed is None or pushed.opcode != "parameter" or producer.instruction is None:
@@ -68,7 +70,7 @@ class Attribution:
 
     def _stack_writer(self, buffer: Buffer) -> Buffer | None:
         """An empty stack, and the parameters that hold it inside its loop, stand for what the loop writes there."""
-        if not self._schedule.regions or not (buffer.value.is_phi or buffer.successors):
+        if not (buffer.value.is_phi or buffer.successors):
             return None
         loops = (b for b in descent(buffer) if b.instruction and b.instruction.opcode == "while" and b.merges)
         result = next(loops, None) or self.loop_result(buffer) or buffer

@@ -51,17 +51,20 @@ def check_against_hlo(assignment: Assignment, hlo: Module, ranges: LiveRanges | 
 
 
 def check_same_program(before: Module, after: Module, origin: str) -> None:
-    def arguments(hlo: Module) -> object:
-        if all(each.attributes.argument_shapes is not None for each in (before, after)):  # spares parsing the entry
-            return hlo.attributes.argument_shapes
-        return {number: parameter.shape.logical_bytes for number, parameter in hlo.parameters.items()}
-
     # Partitioning divides the arguments' shapes.
     is_partitioned = max(before.partitions, after.partitions) > 1
-    if before.name != after.name or (not is_partitioned and arguments(before) != arguments(after)):
+    if before.name != after.name or not (is_partitioned or _have_same_arguments(before, after)):
         raise FormatError(
             f"{origin} and the optimised HLO beside it differ in name or arguments, so the folder mixes two runs"
         )
+
+
+def _have_same_arguments(before: Module, after: Module) -> bool:
+    stated = [module.attributes.argument_shapes for module in (before, after)]
+    if None not in stated:  # spares parsing the entry
+        return stated[0] == stated[1]
+    sizes = [{n: each.shape.logical_bytes for n, each in module.parameters.items()} for module in (before, after)]
+    return sizes[0] == sizes[1]
 
 
 def _keys(assignment: Assignment) -> set[ValueKey]:

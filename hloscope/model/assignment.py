@@ -59,6 +59,10 @@ class Assignment:
     def allocated_bytes(self) -> int:
         return sum(a.size_bytes for a in self.allocations if a.is_on_device)
 
+    @cached_property
+    def _elsewhere(self) -> list[Allocation]:
+        return [allocation for allocation in self.allocations if not allocation.is_on_device]
+
     def bytes_by_kind(self) -> dict[str, int]:
         totals = dict.fromkeys(("argument", "output", "constant", "temporary"), 0)
         for allocation in self.allocations:
@@ -69,14 +73,13 @@ class Assignment:
     def other_spaces(self) -> dict[int, int]:
         """Bytes by colour, for everything that is not device memory."""
         totals: dict[int, int] = {}
-        for allocation in self.allocations:
-            if not allocation.is_on_device:
-                totals[allocation.color] = totals.get(allocation.color, 0) + allocation.size_bytes
+        for allocation in self._elsewhere:
+            totals[allocation.color] = totals.get(allocation.color, 0) + allocation.size_bytes
         return dict(sorted(totals.items()))
 
     def unknown_spaces(self) -> dict[int, int]:
         """Bytes by colour, for what may be device memory and is not counted as such."""
-        colors = {allocation.color for allocation in self.allocations if allocation.space is None}
+        colors = {allocation.color for allocation in self._elsewhere if allocation.space is None}
         return {color: size for color, size in self.other_spaces().items() if color in colors and size}
 
 

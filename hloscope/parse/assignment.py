@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from functools import lru_cache
+from operator import itemgetter
 
 from hloscope.model.assignment import Allocation, Assignment, LiveRanges, Value, ValueKey
 from hloscope.model.errors import FormatError
@@ -39,11 +40,11 @@ _TOTAL = re.compile(r"Total bytes used: (\d{1,19})\s", re.ASCII)
 _RANGES_HEADING = re.compile(r"HloLiveRange \(max (\d{1,10})\):\n *InstructionSequence:\n", re.ASCII)
 _RANGES_SUBHEADING = "BufferLiveRange:\n"
 #     custom-call.1{0}:6-8
-_RANGE = re.compile(r"^ *([^\s{]+)\{([\d,]*)\}:(\d{1,10})-(\d{1,10})$", re.M | re.ASCII)
+_RANGE = re.compile(r"^ *([^\s{]+)\{([\d,]*)\}:(\d{1,10})-(\d{1,10})\n", re.M | re.ASCII)
 #     7:get-tuple-element.4
-_STEP = re.compile(r"^ *(\d{1,10}):(\S+)$", re.M | re.ASCII)
+_STEP = re.compile(r"^ *(\d{1,10}):(\S+)\n", re.M | re.ASCII)
 # The first line after the ranges: "Live ranges at 9 (peak):", or a notice in its place.
-_AFTER_RANGES = re.compile(r"^ *[A-Za-z]+ [a-z]", re.M)
+_AFTER_RANGES = re.compile(r"\n *[A-Za-z]+ [a-z]")
 
 
 def parse_assignment(text: str, origin: str = "buffer assignment", backend: str | None = None) -> Assignment:
@@ -104,18 +105,18 @@ def parse_live_ranges(text: str, origin: str = "live ranges") -> LiveRanges | No
         raise FormatError(f"{origin}: has no 'HloLiveRange' section, so it is cut short or another kind of file")
     middle = text.find(_RANGES_SUBHEADING, heading.end())
     first_range = middle + len(_RANGES_SUBHEADING)
-    closing = _AFTER_RANGES.search(text, first_range) if middle >= 0 else None
+    closing = _AFTER_RANGES.search(text, first_range - 1) if middle >= 0 else None
     if closing is None:
         raise FormatError(f"{origin}: cut short before the end of the live ranges")
     sequence = _sequence(text[heading.end() : middle], int(heading[1]), origin)
-    return LiveRanges(sequence, _ranges(text[first_range : closing.start()], len(sequence), origin))
+    return LiveRanges(sequence, _ranges(text[first_range : closing.start() + 1], len(sequence), origin))
 
 
 def _sequence(text: str, length: int, origin: str) -> tuple[str, ...]:
     steps = _STEP.findall(text)
-    if len(steps) != length or [int(step) for step, _ in steps] != list(range(length)):
+    if len(steps) != length or list(map(int, map(itemgetter(0), steps))) != list(range(length)):
         raise FormatError(f"{origin}: expected steps 0 to {length - 1} in order, found {len(steps)} steps")
-    return tuple([name for _, name in steps])
+    return tuple(map(itemgetter(1), steps))
 
 
 def _ranges(text: str, length: int, origin: str) -> dict[ValueKey, tuple[int, int]]:

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import codecs
 import re
-from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Mapping
 from sys import intern
+from typing import TypeVar
 
 from hloscope.model.errors import FormatError
 from hloscope.model.hlo import Computation, Frame, Instruction, LazyComputations, Module, Source
+from hloscope.model.shapes import Shape
 from hloscope.parse.attributes import AttributeText
 from hloscope.parse.shapes import parse_shape
 
@@ -33,13 +34,14 @@ _FRAME_ID = re.compile(r"stack_frame_id=(\d{1,10})(?: |$)")
 # A class that excludes one character, such as [^"], is matched several times as fast as any other.
 # `(?:x|)` is matched more quickly than `(?:x)?`, and so is a dot that need not look for the end of the line.
 _USUAL_LINE = re.compile(
-    r"  (ROOT |)%?([^ ]+) = (\([^()]*\)|[^ (][^ ]*) ([a-z][a-z0-9-]*)\(([^()/\[]*)\)"
+    r"  (ROOT |)%?([^ ]+) = ((?:\([^)]*\)|)[^(]*)\(([^()/\[]*)\)"
     r"((?:,(?! metadata=\{)[^,]*)*)"
     r'(?:, metadata=\{(?:op_type="\w*" |)(?:op_name="([^"]*)(?<!\\)" ?|)'
     r'(?:deduplicated_name="[^"]*" ?|)(?:scheduling_name="[^"]*" ?|)'
     r'(stack_frame_id=\d+|source_file="[^"]*"[^"{}]*|)\}(.*)|)',
     re.DOTALL,
 )
+_SHAPE_AND_OPCODE = re.compile(r"(\([^()]*\)|[^ (][^ ]*) ([a-z][a-z0-9-]*)")
 # Comments, and the shapes that some printers put before each operand.
 _OPERAND_NOISE = re.compile(r"/\*[^*]*\*/|\b\w+\[[^\]]*\](?:\{[^}]*\})?|[()]")
 _OPERAND = re.compile(r"[^\s,%#]+(?:#\d{1,9})*")
@@ -54,6 +56,7 @@ _LOCATION_ROW = re.compile(
 )
 # 3 {file_location_id=3 parent_frame_id=3}
 _FRAME_ROW = re.compile(r"^(\d{1,10}) \{file_location_id=(\d{1,10}) parent_frame_id=(\d{1,10})", re.M)
+_Reading = TypeVar("_Reading")
 _HAVE_LITERALS = ("constant", "parameter")
 _new_tuple = tuple.__new__
 """Makes a named tuple in half the time that its own constructor takes."""
@@ -90,12 +93,24 @@ def unescape(text: str) -> str:
     return codecs.escape_decode(valid.encode(errors="replace"))[0].decode(errors="replace")
 
 
+class _Readings(dict[str, _Reading]):
+    """Reads each distinct text once, so that equal texts share one object. Quicker than `functools.cache`."""
+
+    def __init__(self, read: Callable[[str], _Reading]) -> None:
+        self._read = read
+
+    def __missing__(self, text: str) -> _Reading:
+        self[text] = reading = self._read(text)
+        return reading
+
+
 class _Computations(LazyComputations):
     def __init__(self, text: str, spans: dict[str, tuple[int, int]], origin: str) -> None:
         self._text, self._spans, self._origin = text, spans, origin
         self._parsed: dict[str, Computation] = {}
         self._roots: dict[str, Instruction | None] = {}
-        self._op_names: dict[str, str] = {}
+        self._kinds, self._attributes = _Readings(_shape_and_opcode), _Readings(AttributeText)
+        self._op_names, self._locations = _Readings(unescape), _Readings(_location)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._spans)
@@ -125,9 +140,8 @@ class _Computations(LazyComputations):
     def _line(self, computation: str, beginning: str) -> Instruction | None:
         start, end = self._spans.get(computation, (1, 0))
         at = self._text.rfind(f"\n  {beginning}", start - 1, end) + 1
-        found = _USUAL_LINE.fullmatch(self._text, at, self._text.find("\n", at)) if at else None
         try:
-            return self._usual_line(found, computation)[1] if found else None
+            return self._read(at, self._text.find("\n", at), computation)[1] if at else None
         except FormatError:  # parsing the whole computation says where
             return None
 
@@ -139,10 +153,7 @@ class _Computations(LazyComputations):
         while end < last_end:
             start, end = end + 1, text.find("\n", end + 1)
             try:
-                if found := _USUAL_LINE.fullmatch(text, start, end):
-                    is_root, instruction = self._usual_line(found, computation)
-                else:
-                    is_root, instruction = _unusual_line(text[start:end], computation)
+                is_root, instruction = self._read(start, end, computation)
                 if instruction is None:
                     continue
                 for operand in instruction.operands:
@@ -158,24 +169,28 @@ class _Computations(LazyComputations):
             raise FormatError(f"{self._origin}: computation {computation} is empty, so the file is damaged")
         return Computation(computation, instructions, root or last)
 
-    def _usual_line(self, found: re.Match[str], computation: str) -> tuple[str, Instruction | None]:
-        """Equal opcodes, op names and attributes share one object: fresh memory is much of what parsing costs."""
-        is_root, name, shape, opcode, inside, attributes, op_name, place, config = found.groups("")
-        operands: list[str] = []
-        opcode, literal = intern(opcode), ""
-        if opcode in _HAVE_LITERALS:
-            literal = inside
-        elif inside:
-            operands = inside.replace("%", "").split(", ")
-        op_name = unescape(op_name) if "\\" in op_name else self._op_names.setdefault(op_name, op_name)
-        text = _new_tuple(AttributeText, (attributes, config)) if config else _shared_attributes(attributes)
-        fields = (name, opcode, parse_shape(shape), operands, literal, text, op_name, _location(place), computation)
+    def _read(self, start: int, end: int, computation: str) -> tuple[str, Instruction | None]:
+        """Of one line: whether it is the root, and the instruction. A blank line or a comment has none."""
+        found = _USUAL_LINE.fullmatch(self._text, start, end)
+        if found is None:
+            return _unusual_line(self._text[start:end], computation)
+        is_root, name, kind, inside, attributes, op_name, place, config = found.groups("")
+        shape, opcode = self._kinds[kind]
+        if shape is None:
+            return _unusual_line(self._text[start:end], computation)
+        if opcode in _HAVE_LITERALS or not inside:
+            operands, literal = [], inside
+        else:
+            operands, literal = inside.replace("%", "").split(", "), ""
+        text = _new_tuple(AttributeText, (attributes, config)) if config else self._attributes[attributes]
+        op_name, location = self._op_names[op_name], self._locations[place]
+        fields = (name, opcode, shape, operands, literal, text, op_name, location, computation)
         return is_root, _new_tuple(Instruction, fields)
 
 
-@lru_cache(maxsize=1 << 12)
-def _shared_attributes(text: str) -> AttributeText:
-    return AttributeText(text)
+def _shape_and_opcode(text: str) -> tuple[Shape | None, str]:
+    found = _SHAPE_AND_OPCODE.fullmatch(text)
+    return (parse_shape(found[1]), intern(found[2])) if found else (None, "")
 
 
 def _check_element(user: Instruction, operand: str, instructions: Mapping[str, Instruction]) -> None:
@@ -184,7 +199,6 @@ def _check_element(user: Instruction, operand: str, instructions: Mapping[str, I
 
 
 def _unusual_line(line: str, computation: str) -> tuple[str, Instruction | None]:
-    """Whether it is the root, and the instruction. A blank line or a comment has none."""
     if not line.strip() or line.lstrip().startswith("//"):
         return "", None
     found = _INSTRUCTION.match(line)
@@ -222,7 +236,6 @@ def _metadata(tail: str) -> tuple[str, int | Source | None, str]:
     return unescape(op_name[1]) if op_name else "", _location(fields[:-1]), tail[found.end() :]
 
 
-@lru_cache(maxsize=1 << 12)
 def _location(fields: str) -> int | Source | None:
     if frame := _FRAME_ID.search(fields):
         return int(frame[1])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 
 from hloscope.causes import advice, levers
@@ -143,9 +142,9 @@ def _library(evidence: Evidence, blocks: Blocks) -> str | None:
 
 
 def _is_mostly_checkpointed(evidence: Evidence) -> bool:
-    steps = evidence.schedule.steps
-    phases = Counter(evidence.framework.phase(i.op_name) for step in evidence.flow.inputs if (i := steps[step]))
-    return phases[Phase.RECOMPUTED] > _MOSTLY_CHECKPOINTED * phases[Phase.FORWARD]
+    steps, framework = evidence.schedule.steps, evidence.framework
+    phases = [framework.phase(i.op_name) for step in evidence.flow.inputs if (i := steps[step])]
+    return phases.count(Phase.RECOMPUTED) > _MOSTLY_CHECKPOINTED * phases.count(Phase.FORWARD)
 
 
 _MANUAL = """\
