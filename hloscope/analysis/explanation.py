@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from hloscope.analysis.background import Study
 from hloscope.analysis.clusters import split_step_note
@@ -15,8 +16,7 @@ from hloscope.attribution.origins import Attribution
 from hloscope.attribution.roles import Roles
 from hloscope.causes.diagnose import Diagnosis, diagnose
 from hloscope.causes.evidence import MIN_SHARE, Evidence
-from hloscope.eager.join import Join
-from hloscope.eager.sides import EagerSides, eager_sides
+from hloscope.eager.sides import eager_sides
 from hloscope.eager.verdict import verdict
 from hloscope.frameworks.base import Framework
 from hloscope.frameworks.clusters import cluster_of
@@ -156,10 +156,11 @@ def explain(
         layers = Layers(attribution, roles)
         if elsewhere:
             _work_ahead(attribution, roles, layers)
-    sides = eager_sides(dump, record, framework, elsewhere.estimate() if elsewhere else None)
+    find_eager = cache(lambda: eager_sides(dump, record, framework, elsewhere.estimate() if elsewhere else None))
     diagnosis = Diagnosis((), (), {})
-    if attribution and roles and layers:
-        diagnosis = _diagnose(dump, attribution, roles, layers, sides)
+    if attribution and roles and layers and dump.optimised:
+        diagnosis = diagnose(Evidence(attribution.timeline, attribution, roles, layers, dump.backend, find_eager))
+    sides = find_eager()
     split_step = split_step_note(dump.name, siblings)
     every_note = [split_step, *notes, *record.notes, *dump.notes, *notes_on(dump, record, framework, sides, diagnosis)]
     return Explanation(
@@ -204,10 +205,3 @@ def _attribute(dump: Dump, record: Record, framework: Framework, locator: Locato
         return None
     timeline = build_timeline(dump.assignment, ranges, dump.optimised, framework)
     return Attribution(timeline, locator, record.argument_names)
-
-
-def _diagnose(dump: Dump, attribution: Attribution, roles: Roles, layers: Layers, sides: EagerSides) -> Diagnosis:
-    if dump.optimised is None:
-        return Diagnosis((), (), {})
-    join = Join(attribution.timeline, attribution, sides.best.cheapest) if sides.best else None
-    return diagnose(Evidence(attribution.timeline, attribution, roles, layers, dump.backend, sides, join))

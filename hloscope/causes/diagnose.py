@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from hloscope.causes.catalog import CAUSES
@@ -18,6 +18,8 @@ from hloscope.model.hlo import Source
 
 _MOST_PLACES = 8
 """Of a finding's lines and op names. A reader follows the first two or three."""
+_Detections = dict[str, tuple[list[Buffer], list[Suspect]]]
+"""By cause: the free buffers that its detector was given, and what it found among them."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,13 @@ class Diagnosis:
 
 
 def diagnose(evidence: Evidence) -> Diagnosis:
-    reported = list(_reported(evidence))
+    # The eager side may still be under way. The causes that need it seldom claim anything, so the others go first.
+    detections: _Detections = {}
+    _claims(evidence, [cause for cause in CAUSES.values() if not cause.reads_eager], detections)
+    reported = [
+        (_finding(evidence, cause, suspect, held), replace(suspect, cause=cause.id))
+        for cause, suspect, held in _claims(evidence, CAUSES.values(), detections)
+    ]
     ranked = sorted(range(len(reported)), key=lambda at: (-reported[at][0].saving_bytes, -reported[at][0].bytes))
     owners: dict[Buffer, int] = {}
     for at, (_, suspect) in enumerate(reported):
@@ -44,18 +52,28 @@ def diagnose(evidence: Evidence) -> Diagnosis:
     return Diagnosis(tuple(reported[at][0] for at in ranked), tuple(reported[at][1] for at in ranked), owners)
 
 
-def _reported(evidence: Evidence) -> Iterator[tuple[Finding, Suspect]]:
-    """A buffer goes to the first cause that claims it."""
+def _claims(
+    evidence: Evidence, causes: Iterable[Cause], detections: _Detections
+) -> list[tuple[Cause, Suspect, dict[Buffer, int]]]:
+    """The suspects that matter, with what they hold at the peak. A buffer goes to the first cause that claims it."""
     at_peak, free = evidence.timeline.at_peak, evidence.timeline.sizeable
     claimed: set[Buffer] = set()
-    for cause in CAUSES.values():
-        for suspect in cause.detect(evidence, free) if cause.detect else ():
+    claims = []
+    for cause in causes:
+        for suspect in _suspects(evidence, cause, free, detections):
             held = {b: at_peak[b] for b in suspect.buffers if b in at_peak and b not in claimed}
             if _matters(evidence, cause, suspect, held):
                 claimed.update(suspect.buffers)
-                yield _finding(evidence, cause, suspect, held), replace(suspect, cause=cause.id)
-        if not claimed.isdisjoint(free):
+                claims.append((cause, suspect, held))
+        if claims and claims[-1][0] is cause:
             free = [buffer for buffer in free if buffer not in claimed]
+    return claims
+
+
+def _suspects(evidence: Evidence, cause: Cause, free: list[Buffer], detections: _Detections) -> list[Suspect]:
+    if cause.id not in detections or detections[cause.id][0] != free:
+        detections[cause.id] = free, list(cause.detect(evidence, free) if cause.detect else ())
+    return detections[cause.id][1]
 
 
 def _matters(evidence: Evidence, cause: Cause, suspect: Suspect, held: dict[Buffer, int]) -> bool:

@@ -61,8 +61,16 @@ class Evidence:
     roles: Roles
     layers: Layers
     backend: str | None
-    eager: EagerSides
-    join: Join | None
+    find_eager: Callable[[], EagerSides]
+    """May have to wait for another process."""
+
+    @cached_property
+    def eager(self) -> EagerSides:
+        return self.find_eager()
+
+    @cached_property
+    def join(self) -> Join | None:
+        return Join(self.timeline, self.attribution, self.eager.best.cheapest) if self.eager.best else None
 
     @property
     def schedule(self) -> Schedule:

@@ -96,6 +96,8 @@ class Cause:
     """Its suspects' instructions are the conditionals or fusions at fault, not just the buffers' producers."""
     is_compilers_doing: bool = False
     """It does not apply to values that eager mode holds just as long."""
+    reads_eager: bool = False
+    """Its detector asks about the eager side, so the others go ahead while that is worked out."""
     values_wait: bool = False
     """Its values lie idle for long, so they could also be offloaded or kept in half precision."""
     shrunk_in: tuple[str, ...] = ()

@@ -79,4 +79,5 @@ CAUSE = Cause(
     detect=_detect,
     remedies=(_FIX_CAPACITY,),
     manual=_MANUAL,
+    reads_eager=True,
 )

@@ -64,4 +64,5 @@ CAUSE = Cause(
     detect=_detect,
     remedies=(_PASS_IN,),
     manual=_MANUAL,
+    reads_eager=True,
 )

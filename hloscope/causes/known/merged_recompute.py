@@ -150,5 +150,6 @@ CAUSE = Cause(
     trials=(Trial.NO_CSE,),
     values_wait=True,
     manual=_MANUAL,
+    reads_eager=True,
     shrunk_in=(JAX,),
 )
