@@ -72,6 +72,11 @@ def test_changed_files_read_the_same(tmp_path, clean, change):
     assert figures(tmp_path) == figures(tmp_path / name) == clean
 
 
+def test_trailing_spaces_go_from_a_file_whose_first_line_is_longer_than_the_part_that_is_searched():
+    plain = "HloModule m, " + "x" * 2 * MIB + "\n\nENTRY e {\n}\n"
+    assert text.read_text(DumpFile("padded", data=plain.replace("\n", " \n").encode())) == plain
+
+
 def test_renamed_files_of_two_modules_find_each_other(tmp_path, clean):
     for file in [*(SAMPLES / NAME).glob("*.txt"), *(SAMPLES / "gpu_fusion_fan_in").glob("*.txt")]:
         shutil.copy(file, tmp_path / f"{file.stat().st_size}.txt")

@@ -11,6 +11,8 @@ from jax import lax
 from samples import MIB, SAMPLES
 
 import hloscope
+from hloscope.attribution.dependence import parameters_in, trace_dependence
+from hloscope.frameworks.identify import identify
 
 ROWS, WIDTH = 2048, 128
 
@@ -66,6 +68,21 @@ def test_weights_and_state_are_told_apart_by_data_flow(tx):
     assert analysis.roles["optimizer_state"] == pytest.approx(size_of(state), abs=256)
     assert analysis.roles["inputs"] == pytest.approx(ROWS * WIDTH * 4, abs=256)
     assert analysis.roles["activations"] >= 3 * ROWS * 2 * WIDTH * 4
+
+
+def test_each_call_of_one_function_passes_on_its_own_arguments():
+    @jax.jit
+    def swapped(first, second):
+        return jnp.sin(second), jnp.cos(first)
+
+    def step(a, b, c, d):
+        everything = a * b * c * d  # once all have a first reader, calls are no longer walked one by one
+        return everything, *swapped(a, b), *swapped(c + d, a)
+
+    module = hloscope.analyze(step, *[f32(8)] * 4)._explanation.dump.unoptimised
+    assert [op.opcode for op in module.entry.instructions.values()].count("call") == 2
+    results = trace_dependence(module, identify(module)).results
+    assert [sorted(parameters_in(bits)) for _, bits in results] == [[0, 1, 2, 3], [1], [0], [0], [2, 3]]
 
 
 def test_a_batch_with_a_weights_shape_is_still_an_input():

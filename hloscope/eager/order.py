@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 from hloscope.eager.ops import Op
@@ -56,11 +56,11 @@ def _deepest_first(roots: Iterable[Op], visit: int) -> list[Op]:
     `visit` marks the ops that this call has seen, and must be new in each call.
     """
     order: list[Op] = []
+    path: list[tuple[Op, Iterator[Op]]] = []
     for op in roots:
         if op.visit == visit:
             continue
-        op.visit, path = visit, []
-        remaining = iter(op.producers)
+        op.visit, remaining = visit, iter(op.producers)
         while True:
             for producer in remaining:
                 if producer.visit != visit:
