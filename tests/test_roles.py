@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import optax
 import pytest
 from jax import lax
-from samples import MIB, SAMPLES
+from samples import MIB, SAMPLES, file_of
 
 import hloscope
+from hloscope.attribution.arguments import classify_arguments
 from hloscope.attribution.dependence import parameters_in, trace_dependence
 from hloscope.frameworks.identify import identify
+from hloscope.parse.hlo import parse_module
 
 ROWS, WIDTH = 2048, 128
 
@@ -83,6 +85,14 @@ def test_each_call_of_one_function_passes_on_its_own_arguments():
     assert [op.opcode for op in module.entry.instructions.values()].count("call") == 2
     results = trace_dependence(module, identify(module)).results
     assert [sorted(parameters_in(bits)) for _, bits in results] == [[0, 1, 2, 3], [1], [0], [0], [2, 3]]
+
+
+def test_the_optimised_module_alone_tells_the_same_roles_without_opening_every_fusion():
+    whole = hloscope.load(SAMPLES / "gpu8_replicated_adam")._explanation
+    module = parse_module(file_of(SAMPLES / "gpu8_replicated_adam", "after_optimizations.txt").read_text())
+    assert classify_arguments(module, identify(module), {}).roles == whole.roles.arguments.roles
+    fusions = [op.callees()[0] for op in module.instructions() if op.opcode == "fusion"]
+    assert 0 < sum(name in module.computations._parsed for name in fusions) < len(fusions)
 
 
 def test_a_batch_with_a_weights_shape_is_still_an_input():

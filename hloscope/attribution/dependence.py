@@ -132,7 +132,15 @@ class _Walk:
         if opcode == "call":
             caller = self._framework.name_in_call(caller, instruction.op_name)
             return self._call(instruction.callees()[0], tuple(operands), caller, depth + 1)
+        if opcode == "fusion" and self._is_plain(instruction, bits := _union(operands)):
+            self.read_by_model |= bits
+            return bits | FROM_BACKWARD if self._framework.is_backward(instruction.op_name) else bits
         return self._called(instruction, tuple(operands), caller, depth + 1)
+
+    def _is_plain(self, fusion: Instruction, bits: int) -> bool:
+        """Whether the ops inside could tell nothing more, which spares parsing them."""
+        is_in_model = self._framework.phase(fusion.op_name) not in _OUTSIDE_THE_MODEL
+        return is_in_model and not fusion.shape.is_tuple and not bits & self._unread
 
     def _called(self, instruction: Instruction, operands: tuple[Bits, ...], caller: str, depth: int) -> Bits:
         callees, result = instruction.callees(), 0

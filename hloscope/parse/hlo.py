@@ -204,7 +204,7 @@ def _unusual_line(line: str, computation: str) -> tuple[str, Instruction | None]
     found = _INSTRUCTION.match(line)
     if found is None:
         raise FormatError(f"expected an instruction, found {line.strip()[:60]!r}")
-    is_root, name, shape, opcode, inside, closing = found.groups()
+    is_root, name, shape, opcode, inside, closing = found.groups("")
     after = found.end()
     if closing != ")":
         after = _past_closing(line, found.start(5))
