@@ -65,7 +65,8 @@ def test_arguments_are_grouped_with_their_sharding(mesh, partitioner):
     state, weights, _ = analysis.sharding.arguments
     assert (state.name, state.count, state.spec, state.copies) == ("opt_state[0][0]", 4, "P()", 4)
     assert (weights.shard_shape, weights.copies, weights.bytes) == ("f32[256,128]", 2, MATRIX_BYTES)
-    assert weights.spec == {"shardy": "P(None, 'model')", "gspmd": None}[partitioner]
+    names_its_axes = partitioner == "shardy" or jax.__version_info__ >= (0, 12)
+    assert weights.spec == ("P(None, 'model')" if names_its_axes else None)
     assert analysis.to_dict()["sharding"]["replicated_bytes"] == 4 * MATRIX_BYTES
     assert re.search(r"4 × f32\[256,256\] +replicated +opt_state", repr(analysis))
 

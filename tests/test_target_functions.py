@@ -51,7 +51,7 @@ def test_targets_nest_and_hold_in_one_thread():
 def test_a_jitted_function_of_real_arrays_has_xlas_total():
     with hloscope.target(CARD) as devices:
         analysis = hloscope.analyze(jax.jit(step, donate_argnums=0), jnp.ones((256, 256)), numpy.ones((256, 256), "f"))
-        on_card = jax.sharding.SingleDeviceSharding(devices[0])
+        on_card = jax.sharding.make_single_device_sharding(devices[0])
     assert (analysis.target, analysis.backend, analysis.framework) == (CARD, "gpu", "jax")
     lowered = jax.jit(step, donate_argnums=0, in_shardings=on_card).lower(SQUARE, SQUARE)
     assert without_constants(analysis) == xla_total(lowered)

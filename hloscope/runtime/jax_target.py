@@ -108,9 +108,15 @@ def _redirecting_lowering() -> AbstractContextManager[None]:
 def _unplaced(argument: Any) -> Any:
     """An array on one local device stands for its shape alone, so that it can go where the jit's shardings put it."""
     sharding = argument.sharding
-    if not isinstance(sharding, jax.sharding.SingleDeviceSharding) or sharding.memory_kind != "device":
+    if not _is_on_one_device(sharding) or sharding.memory_kind != "device":
         return argument
     return argument.replace(sharding=None, format=None, committed=False)
+
+
+def _is_on_one_device(sharding: Any) -> bool:
+    if is_single := getattr(jax.sharding, "is_single_device_sharding", None):  # JAX 0.12 deprecates the class
+        return bool(is_single(sharding))
+    return isinstance(sharding, jax.sharding.SingleDeviceSharding)
 
 
 @shared
