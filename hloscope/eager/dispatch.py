@@ -19,7 +19,6 @@ class Dispatcher:
         self.dynamic: dict[str, int] = {}
         """Names of the ops whose result's size depends on data, with the bound."""
         self._framework, self._heaviest = framework, heaviest
-        self._phase_of = framework.phase
         self._name_in_call = cache(framework.name_in_call)
 
     def dispatch(self, instruction: Instruction, operands: list[Held], scope: Scope) -> Held:
@@ -39,7 +38,7 @@ class Dispatcher:
         op = self._joined_op(instruction, name, operands, scope) if may_join else None
         if op is None:
             site = instruction if instruction.location else scope.site(instruction)
-            op = Op(instruction, site, name, scope.phase or self._phase_of(name), operands, depth)
+            op = Op(instruction, site, name, scope.phase or self._framework.phase(name), operands, depth)
             self.ops.append(op)
             if self._framework.has_unique_op_names and name and self._framework.kind(name) is not Kind.BOUNDARY:
                 scope.ops_by_name[name] = op

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import chain
+from operator import itemgetter
 
 from hloscope.eager.lifetimes import ends_of_tapes, set_last_steps
 from hloscope.eager.ops import Op
@@ -16,6 +17,7 @@ from hloscope.eager.trace import Trace
 from hloscope.eager.updates import hold_trees, stage_by_stage
 from hloscope.frameworks.base import Framework
 from hloscope.frameworks.locator import Locator
+from hloscope.memory.spans import series
 from hloscope.model.eager import EagerArray, EagerOps, EagerRun, EagerSide
 from hloscope.model.hlo import Module, Source
 
@@ -71,19 +73,10 @@ def _run(trace: Trace, order: list[Op], locator: Locator, framework: Framework) 
     made = _arrays_made(order)
     if framework.keeps_untraced_residuals:
         made += untraced_residuals(order, tape_ends, trace.trips)
-    live_bytes = _live_bytes(made, end, trace.resident_bytes)
-    live_bytes[end] += trace.unmade_result_bytes
+    spans = [(0, end, trace.resident_bytes), (end, end, trace.unmade_result_bytes)]
+    live_bytes = series(chain(spans, map(itemgetter(0, 1, 2), made)), end + 1)
     floor = int(max(live_bytes) * _NEGLIGIBLE_SHARE)
     return EagerRun(_described(order, locator), live_bytes, [array for array in made if array[2] > floor])
-
-
-def _live_bytes(made: list[EagerArray], end: int, resident_bytes: int) -> list[int]:
-    changes = [resident_bytes] + [0] * (end + 1)
-    for first, last, size_bytes, _ in made:
-        if first <= last:
-            changes[first] += size_bytes
-            changes[last + 1] -= size_bytes
-    return list(accumulate(changes[:-1]))
 
 
 def _described(order: list[Op], locator: Locator) -> EagerOps:
