@@ -72,7 +72,7 @@ def test_changed_files_read_the_same(tmp_path, clean, change):
     assert figures(tmp_path) == figures(tmp_path / name) == clean
 
 
-def test_trailing_spaces_go_from_a_file_whose_first_line_is_longer_than_the_part_that_is_searched():
+def test_trailing_spaces_go_from_a_file_with_a_very_long_first_line():
     plain = "HloModule m, " + "x" * 2 * MIB + "\n\nENTRY e {\n}\n"
     assert text.read_text(DumpFile("padded", data=plain.replace("\n", " \n").encode())) == plain
 

@@ -21,8 +21,6 @@ _UNCHECKED_BYTES = 128 * MIB
 _BLOCK_BYTES = 32 * MIB
 """Most files are then one block, which needs no joining."""
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
-_SAMPLE_CHARACTERS = MIB
-"""Whatever pads lines with spaces does so to the file's end. Searching all of it takes as long as reading it."""
 _TRAILING_SPACE = re.compile(r"\n(?<= \n)")  # quicker than `in`, which stops at every space
 _LINE_END = re.compile(r"(?<![ \t\r])[ \t\r]+\n")
 
@@ -56,7 +54,7 @@ def _decoded(data: bytes) -> str:
             text = text.replace(typed, plain)
     if "\x1b" in text:
         text = _COLOUR.sub("", text)
-    if "\r" in text or _TRAILING_SPACE.search(text, max(len(text) - _SAMPLE_CHARACTERS, 0)):
+    if "\r" in text or _TRAILING_SPACE.search(text):
         text = _LINE_END.sub("\n", text).replace("\r", "\n")
     return text
 
