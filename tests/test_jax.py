@@ -34,10 +34,10 @@ def has_compiled():
 
 def test_a_program_far_too_large_to_run_agrees_with_jax_own_figures():
     """With twice the rows, the CPU compiler of JAX 0.12.1 crashes."""
-    arguments, environment = (f32(1 << 25, 1024), [f32(1024, 1024)] * 8), dict(os.environ)
+    arguments, environment = (f32(1 << 25, 1024), [f32(1024, 1024)] * 16), dict(os.environ)
     analysis = hloscope.analyze(running_sum, *arguments)
     own = jax.jit(running_sum).lower(*arguments).compile().memory_analysis()
-    assert analysis.allocated_by_kind["temporary"] == own.temp_size_in_bytes > 1 << 39
+    assert analysis.allocated_by_kind["temporary"] == own.temp_size_in_bytes > 1 << 40
     assert analysis.allocated_by_kind["argument"] == own.argument_size_in_bytes
     assert (analysis.findings[0].cause, analysis.findings[0].sources[0]) == ("fusion_fan_in", (__file__, SUM_LINE))
     assert dict(os.environ) == environment
