@@ -15,10 +15,10 @@ from shrinkable import normal
 WIDTH, HIDDEN, WEIGHTS = 4, 19, 3
 
 
-def random_step(seed, log):
+def random_step(seed, log, ending=None):
     """The step, and its arguments. Its effects append to `log`."""
     rng = random.Random(seed)
-    ending = rng.choice(_ENDINGS)
+    ending = ending or rng.choice(_ENDINGS)
     may_order = ending not in (_per_example, _jacobian)
     maker = _Maker(rng, log, has_effects=rng.random() < 0.35, may_order=may_order)
     blocks = [maker.block(depth=0), maker.wrapped((_scan, _switch, _scan, _same_switch_twice)[seed % 4], depth=0)]

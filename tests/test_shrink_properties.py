@@ -46,6 +46,21 @@ def test_no_rewrite_changes_a_random_step():
     assert [name for name in rewrites() if changed[name] < LEAST_SHARE * len(SEEDS)] == []
 
 
+def test_no_rewrite_changes_the_gradient_of_a_random_loss():
+    """Here the user differentiates what `shrink` gave. A loss whose value needs a callback takes a way of its own."""
+    changed = 0
+    for seed in SEEDS:
+        log, applied = [], []
+        loss, args = random_step(seed, log, ending=lambda loss, ws, x: loss(ws, x))
+        loss, plan = jax.jit(loss), [("chunks", seed % 2), ("fences", 0)]
+        wanted = observed(jax.grad(loss, (0, 1)), args, log)
+        found = observed(jax.grad(forced(loss, *plan, applied=applied), (0, 1)), args, log)
+        assert found[1:] == wanted[1:], seed
+        assert_close(found[0], wanted[0], tolerance=1e-3, note=f"seed {seed}")
+        changed += bool(applied)
+    assert changed > len(SEEDS) / 2
+
+
 def test_a_rewrite_is_the_same_each_time():
     """The function that the user calls is traced after the one whose size was compiled."""
     step, args = random_step(SEEDS[0], [])

@@ -90,9 +90,10 @@ def test_a_loop_in_a_context_of_its_own_keeps_it():
             return lax.map(lambda key: jax.random.bits(key, (3,)), jax.random.split(key))
 
     def contexts(function):
-        return [equation.ctx for equation in jax.make_jaxpr(function)(jax.random.key(0)).eqns]
+        equations = jax.make_jaxpr(function)(jax.random.key(0)).eqns
+        return [equation.ctx for equation in equations if equation.primitive.name == "scan"]
 
-    assert contexts(forced(draws)) == contexts(draws)
+    assert contexts(forced(draws)) == contexts(draws) != []
 
 
 def rounding_otherwise_each_time(monkeypatch):
@@ -191,7 +192,7 @@ def test_a_rewrite_that_raises_is_noted_and_the_search_goes_on(monkeypatch):
     shrunk = hloscope.shrink(kernel_loss, W, X, budget="128KiB")
     text = " ".join(str(shrunk).split())
     assert shrunk.fits and len(shrunk.edits) == 1
-    assert text.count("left out") == 2 and "KeyError: 'while it is made'" in text
+    assert text.count("left out") == len(shrunk.notes) == 2 and "KeyError: 'while it is made'" in text
 
 
 def test_edits_that_fail_for_other_shapes_say_so(monkeypatch):
@@ -212,3 +213,57 @@ def test_an_old_jax_is_named(monkeypatch):
     monkeypatch.setattr(jax, "__version__", "0.9.2")
     with pytest.raises(HloscopeError, match=r"needs JAX 0\.10 or newer, and this is 0\.9\.2"):
         hloscope.shrink(jnp.sin, W)
+
+
+def with_jvp_rule(function):
+    wrapped = jax.custom_jvp(function)
+    wrapped.defjvp(lambda primals, tangents: (wrapped(*primals), tangents[0]))
+    return wrapped
+
+
+def with_vjp_rule(function):
+    wrapped = jax.custom_vjp(function)
+    wrapped.defvjp(lambda x: (wrapped(x), None), lambda _, cotangent: (cotangent,))
+    return wrapped
+
+
+@pytest.mark.parametrize(
+    ("flag", "hidden"),
+    [
+        ("jax_remat3", jax.checkpoint),
+        ("jax_custom_jvp3", with_jvp_rule),
+        ("jax_custom_vjp3", with_vjp_rule),
+    ],
+)
+def test_a_callback_inside_a_high_level_primitive_is_not_repeated(flag, hidden):
+    if flag not in jax.config.values:
+        pytest.skip(f"this JAX has no {flag}")
+
+    def noisy(number, x):
+        return x * hidden(lambda x: jax.pure_callback(numpy.cos, jax.typeof(x), x))(lax.stop_gradient(x))
+
+    def callbacks(function):
+        compiled = jax.jit(function).lower(W, X).compile({"xla_disable_hlo_passes": "cse_barrier_expander"})
+        return compiled.as_text().count('custom_call_target="xla_ffi_python')
+
+    def step(w, x):
+        return jax.grad(lambda w: layers(x, w, noisy).sum())(w)
+
+    applied, earlier = [], jax.config.values[flag]
+    jax.config.update(flag, True)
+    try:
+        assert callbacks(forced(step, ("segments", 1), applied=applied)) == callbacks(step) == 4
+    finally:
+        jax.config.update(flag, earlier)
+    assert applied
+
+
+def test_an_option_that_an_edit_needs_is_part_of_its_code(monkeypatch):
+    monkeypatch.setattr("hloscope.fixes.jax.problem._options_for", lambda *_: {"xla_disable_hlo_passes": "cse"})
+    assert "compiler_options={'xla_disable_hlo_passes': 'cse'}" in shrunk_once(kernel_loss, W, X).edits[0].code
+
+
+def test_the_notes_say_that_the_search_was_cut_short():
+    assert hloscope.shrink(kernel_loss, W, X, time_budget=0).notes == [
+        "The search was cut short before its first edit, so a smaller program may exist."
+    ]

@@ -18,6 +18,7 @@ from hloscope.fixes.search import Candidate, Outcome, Problem, search
 from hloscope.fixes.starting import started
 from hloscope.model.errors import HloscopeError
 from hloscope.model.units import parse_size
+from hloscope.render import shrink_words
 from hloscope.render.shrink_progress import progress_bar
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ class Shrunk:
         self.before, self.after = _analysis(outcome.compiled[0]), _analysis(outcome.best)
         self.fits: bool | None = account.fits
         self.edits: list[Edit] = account.edits
-        self.notes: list[str] = list(account.notes)
+        self.notes: list[str] = list(shrink_words.notes(account))
         self.function: Callable[..., Any] | None = self._edited.function
         self.jit_options: dict[str, Any] = dict(self._edited.jit_options)
 

@@ -10,8 +10,11 @@ from typing import Any, TypeVar
 import jax
 
 from hloscope.runtime import nnx
+from hloscope.runtime.object_state import refusing_updates, state_key
 
 _NUMBERS = (bool, int, float, complex)
+_OWNER = "hloscope_owner"
+"""The keyword that carries the state of a method's object, or of a partial function's values, into the jit's cache."""
 
 Result = TypeVar("Result")
 
@@ -29,14 +32,15 @@ class _Static:
 class PlainJit:
     jitted: Any
     """Takes and returns what cannot be traced inside a `_Static`."""
+    function: Any
     traces_numbers: bool
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = _held((args, kwargs), self._is_traced, lambda leaf: _Static(leaf, _key(leaf)))
-        return _released(self.jitted(*args, **kwargs))
+        args, kwargs = _held((args, kwargs), self._is_traced, _keyed)
+        return _released(self.jitted(*args, **kwargs, **{_OWNER: _keyed(self.function)}))
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = _held((args, kwargs), self._is_traced)
+        args, kwargs = _held((args, kwargs), self._is_traced, _keyed)
         return self.jitted.lower(*args, **kwargs)
 
     def _is_traced(self, leaf: Any) -> bool:
@@ -48,11 +52,11 @@ def first_that_works(
 ) -> Result:
     """Python numbers are traced, as `jit` would. If the function needs their values, as for a shape, they are not."""
     try:
-        return attempt(PlainJit(jit(_holding(function)), traces_numbers=True))
+        return attempt(PlainJit(jit(_holding(function)), function, traces_numbers=True))
     except (TypeError, IndexError, ValueError):
         if not _has_numbers(arguments):
             raise
-    return attempt(PlainJit(jit(_holding(function)), traces_numbers=False))
+    return attempt(PlainJit(jit(_holding(function)), function, traces_numbers=False))
 
 
 def plain_jit(jit: Callable[[Any], Any], function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> PlainJit:
@@ -70,8 +74,11 @@ def plain_jit(jit: Callable[[Any], Any], function: Any, args: tuple[Any, ...], k
 def _holding(function: Any) -> Callable[..., Any]:
     @functools.wraps(function, updated=())
     def holding(*args: Any, **kwargs: Any) -> Any:
+        kwargs.pop(_OWNER, None)
+        held = jax.tree_util.tree_leaves((args, kwargs), is_leaf=_is_held)
         args, kwargs = _released((args, kwargs))
-        return _held(function(*args, **kwargs), _is_traceable)
+        with refusing_updates([function, *(leaf.value for leaf in held if isinstance(leaf, _Static))]):
+            return _held(function(*args, **kwargs), _is_traceable)
 
     holding.__name__ = _name(function)
     return holding
@@ -82,23 +89,15 @@ def _held(tree: Any, is_traced: Callable[[Any], bool], hold: Callable[[Any], _St
 
 
 def _released(tree: Any) -> Any:
-    return jax.tree_util.tree_map(
-        lambda x: x.value if isinstance(x, _Static) else x,
-        tree,
-        is_leaf=lambda x: isinstance(x, _Static) or nnx.is_state(x),
-    )
+    return jax.tree_util.tree_map(lambda x: x.value if isinstance(x, _Static) else x, tree, is_leaf=_is_held)
 
 
-def _key(value: Any) -> object:
-    """What cannot be hashed, as most dataclasses, may have changed since the last call. So its fields are compared."""
-    try:
-        hash(value)
-    except TypeError:
-        if not hasattr(value, "__dict__") or _is_traceable(value):
-            return object()
-        leaves, structure = jax.tree_util.tree_flatten(vars(value))
-        return type(value), structure, tuple(map(_key, leaves))
-    return type(value), value
+def _is_held(item: Any) -> bool:
+    return isinstance(item, _Static) or nnx.is_state(item)
+
+
+def _keyed(value: Any) -> _Static:
+    return _Static(value, state_key(value))
 
 
 def _name(function: Any) -> str:

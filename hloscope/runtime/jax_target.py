@@ -39,6 +39,10 @@ def lowering_for(target: Target) -> Iterator[None]:
         yield
 
 
+def is_lowering_for_target() -> bool:
+    return _LOWERING_FOR.get() is not None
+
+
 def plan_lowered(lowered: Any, directory: str, target: Target, xla: Mapping[str, object]) -> None:
     """Compiles in the target's child process, which leaves a dump in `directory`."""
     lowering = lowered._lowering

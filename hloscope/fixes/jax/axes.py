@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy
 from jax import lax
 
@@ -62,10 +63,23 @@ def apply_to_part(op: Primitive, axis: Axis, arguments: list[Any], start: Any, s
     at, resized = axis.outputs[0], _resized(op, axis, size)
     if op.name == "scatter-add" and axis.combine:  # the parts are summed, so only the first starts from the operand
         arguments = [lax.select(start == 0, arguments[0], lax.full_like(arguments[0], 0)), *arguments[1:]]
+    if axis.combine == "add" and (wide := summing_type(narrow := op.outputs[0].aval.dtype)) != narrow:
+        # A part that was rounded before the sum could underflow, overflow, or lose what the other parts cancel.
+        if "preferred_element_type" in op.params:
+            resized["preferred_element_type"] = wide
+        else:
+            arguments = [lax.convert_element_type(x, wide) if x.dtype == narrow else x for x in arguments]
+        if op.name == "scatter-add":  # its rule for adding two entries has the narrow type
+            resized["update_jaxpr"] = jax.make_jaxpr(lax.add)(*[numpy.zeros((), wide)] * 2).jaxpr
     if op.name == "iota" and at == op.params["dimension"]:  # counted in integers, since bfloat16 would round twice
         counted = apply(with_params(op, **resized, dtype=numpy.dtype("int32")), [])[0]
         return [lax.convert_element_type(counted + lax.convert_element_type(start, "int32"), op.params["dtype"])]
     return apply(with_params(op, **resized), arguments)
+
+
+def summing_type(dtype: Any) -> Any:
+    """Narrow floats are summed in float32 and rounded once, as in XLA's own products."""
+    return numpy.dtype("float32") if jax.dtypes.issubdtype(dtype, numpy.floating) and dtype.itemsize < 4 else dtype
 
 
 def _resized(op: Primitive, axis: Axis, size: int) -> dict[str, Any]:

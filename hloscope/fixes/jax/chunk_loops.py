@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax.numpy as jnp
 from jax import lax
 
+from hloscope.fixes.jax.axes import summing_type
+from hloscope.fixes.jax.derivatives import with_derivative_of
 from hloscope.fixes.jax.nested_axes import apply_to_part, unnamed
 from hloscope.fixes.jax.program import Block, Function, Op, Value
 from hloscope.fixes.jax.regions import Region
 from hloscope.fixes.jax.tracing import apply
 
-_COMBINE = {"add": lax.add, "max": lax.max, "min": lax.min}
+_EXTREMES = {"max": lax.max, "min": lax.min}
 
 
 def in_chunks(region: Region, chunks: int) -> Block:
@@ -84,10 +85,15 @@ class _Loop:
             if value not in made or not self.region.is_part(op, number)
         )
         inputs = tuple(dict.fromkeys(op.inputs[0] if (op := self._transposing(v)) else v for v in read))
-        site = unnamed(self.ops[-1].site)
-        return Function(
-            inputs, tuple(self.results), site, lambda *arrays: self._run(dict(zip(inputs, arrays, strict=True)))
-        )
+
+        def in_parts(*arrays: Any) -> Sequence[Any]:
+            return self._run(dict(zip(inputs, arrays, strict=True)))
+
+        def at_once(*arrays: Any) -> Sequence[Any]:
+            whole = self._parts(dict(zip(inputs, arrays, strict=True)), 0, self.region.length)
+            return [_as_type_of(value, whole[value]) for value in self.results]
+
+        return Function(inputs, tuple(self.results), unnamed(self.ops[-1].site), with_derivative_of(at_once, in_parts))
 
     def _transposing(self, value: Value) -> Op | None:
         """XLA folds a transpose into the matmul that reads it only inside the loop. Outside, it would be stored."""
@@ -108,27 +114,26 @@ class _Loop:
         )
         if rest:
             totals = self._add(given, totals, count * self.size, rest)
-        return [total.astype(value.aval.dtype) for total, value in zip(totals, self.results, strict=True)]
+        return list(map(_as_type_of, self.results, totals))
 
     def _combine(self, value: Value) -> str | None:
         return self.region.axes[self.region.block.makers[value]].combine
 
     def _empty(self, value: Value) -> Any:
-        dtype, combine = value.aval.dtype, self._combine(value)
-        if combine == "add" and jnp.issubdtype(dtype, jnp.floating):
-            dtype = jnp.promote_types(dtype, jnp.float32)  # as XLA's own sums do, so that rounding does not build up
-        if combine in (None, "add"):
-            return _full(value, 0, dtype)
-        lowest, highest = _limits(dtype)
-        return _full(value, lowest if combine == "max" else highest, dtype)
+        """With explicit sharding, a loop's state must be sharded as its parts are."""
+        dtype = summing_type(value.aval.dtype) if self._combine(value) == "add" else value.aval.dtype
+        sharding = value.aval.sharding
+        return lax.full(value.shape, 0, dtype, sharding=sharding if any(sharding.spec.partitions) else None)
 
     def _add(self, given: dict[Value, Any], totals: list[Any], start: Any, size: int) -> list[Any]:
         parts = self._parts(given, start, size)
         updated = []
         for value, total in zip(self.results, totals, strict=True):
             part = lax.convert_element_type(parts[value], total.dtype)
-            if combine := self._combine(value):
-                updated.append(_COMBINE[combine](total, part))
+            if (combine := self._combine(value)) == "add":
+                updated.append(total + part)
+            elif combine:  # the first part starts a maximum, since some types have no infinity
+                updated.append(lax.select(start == 0, part, _EXTREMES[combine](total, part)))
             elif (position := self.region.position_in(value)) is not None:
                 updated.append(lax.dynamic_update_slice_in_dim(total, part, start, position))
             else:  # such as a loop's counter, which is the same for every part
@@ -150,13 +155,5 @@ class _Loop:
         return parts
 
 
-def _full(value: Value, fill: Any, dtype: Any) -> Any:
-    """With explicit sharding, a loop's state must be sharded as its parts are."""
-    sharding = value.aval.sharding
-    return lax.full(value.shape, fill, dtype, sharding=sharding if any(sharding.spec.partitions) else None)
-
-
-def _limits(dtype: Any) -> tuple[Any, Any]:
-    if jnp.issubdtype(dtype, jnp.floating):
-        return -jnp.inf, jnp.inf
-    return (False, True) if jnp.issubdtype(dtype, jnp.bool_) else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+def _as_type_of(value: Value, array: Any) -> Any:
+    return array if array.dtype == value.aval.dtype else lax.convert_element_type(array, value.aval.dtype)

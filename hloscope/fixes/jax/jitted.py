@@ -10,12 +10,13 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 from jax.experimental.layout import Format
 
+from hloscope.fixes.jax.placement import KnownShardings, PlacedJit
 from hloscope.runtime import equinox, nnx
 from hloscope.runtime.jax_lowering import Call, jitted, opened
 from hloscope.runtime.jax_plain import PlainJit
@@ -34,6 +35,7 @@ class Step:
     """As its library would jit it. It takes the bound arguments too."""
     bound: Call
     """What a partial function or a method passes before the caller's arguments."""
+    _shardings: KnownShardings = field(default_factory=dict)
 
     @property
     def can_be_changed(self) -> bool:
@@ -51,6 +53,16 @@ class Step:
         """Like `jitted`, with its pure function changed and compiler options added."""
         options = _with_xla(self.own_options, xla)
         return _exchanged(self.jitted, lambda pure: jax.jit(change(pure), **options))
+
+    def placed_with(self, change: Change, xla: Mapping[str, object]) -> Any:
+        """Like `jitted_with`, for an outermost call, whose results must also be sharded as the original's are."""
+        options = _with_xla(self.own_options, xla)
+
+        def jit(pure: Callable[..., Any]) -> Any:
+            edited = change(pure)
+            return jax.jit(pure, **options) if edited is pure else PlacedJit(pure, edited, options, self._shardings)
+
+        return _exchanged(self.jitted, jit)
 
     def function_with(self, change: Change) -> Callable[..., Any]:
         """Takes the caller's arguments, and is not jitted."""
@@ -70,6 +82,8 @@ class Step:
         """For `function_with`. A library's other options speak of its pure function's arguments, not the caller's."""
         options = self.own_options
         if isinstance(self.jitted, _JAX_JIT):
+            inferred = next(iter(self._shardings.values()), None)  # for the arguments that were shrunk
+            options = options if inferred is None else {"out_shardings": inferred, **options}
             options = _after_binding(options, self.bound) if self.bound.args or self.bound.kwargs else options
         else:
             options = {name: options[name] for name in options.keys() & {"compiler_options"}}

@@ -14,7 +14,7 @@ from hloscope.dumps.files import ModuleFiles
 from hloscope.fixes import search
 from hloscope.fixes.jax.catalog import REWRITES
 from hloscope.fixes.jax.edited import EditedFunction
-from hloscope.fixes.jax.jitted import Change, step_of
+from hloscope.fixes.jax.jitted import step_of
 from hloscope.fixes.jax.program import Block
 from hloscope.fixes.jax.replay import Choice, first_line, replayed, rewriting
 from hloscope.fixes.jax.rewrite import Context, Rewrite, Rewritten
@@ -60,7 +60,7 @@ class JaxProblem:
         if state.failure:
             raise HloscopeError(state.failure)
         try:
-            return self._task.explain(self._subject(state.changed, state.xla))
+            return self._task.explain(self._subject(self._step.placed_with(state.changed, state.xla)))
         except HloscopeError as error:
             raise HloscopeError(_cause_of(error)) from error
 
@@ -82,7 +82,8 @@ class JaxProblem:
             choices = (*state.choices, Choice(rewrite, context, rung))
             xla = {**state.xla, **_options_for(form, context.explanation)}
             edited = replace(state, block=form.block, choices=choices, xla=xla)
-            yield search.Step(form.change, edited, is_refinement=form.is_refinement)
+            change = form.change if xla == state.xla else _with_options_shown(form.change, xla)
+            yield search.Step(change, edited, is_refinement=form.is_refinement)
 
     def _traced(self) -> Block | None:
         """Through the user's own jit, so that static arguments, shardings and the target are as in a compilation."""
@@ -94,8 +95,9 @@ class JaxProblem:
         if not self._step.can_be_changed:
             self.notes.append(_OTHER_JIT)
         elif self._original is None:
+            keeping = self._step.jitted_with(lambda pure: rewriting(pure, keep), {})
             try:
-                self._subject(lambda pure: rewriting(pure, keep), {}).lower_for(self._task.target)
+                self._subject(keeping).lower_for(self._task.target)
             except HloscopeError as error:
                 self.notes.append(
                     f"Nothing was changed, since the function's trace cannot be rebuilt: {_cause_of(error)}"
@@ -103,10 +105,14 @@ class JaxProblem:
                 self._original = None
         return self._original
 
-    def _subject(self, change: Change, xla: Mapping[str, object]) -> JaxSubject:
-        return JaxSubject(
-            self._step.jitted_with(change, xla), *self._step.completed(self._task.args, self._task.kwargs)
-        )
+    def _subject(self, jitted: Any) -> JaxSubject:
+        return JaxSubject(jitted, *self._step.completed(self._task.args, self._task.kwargs))
+
+
+def _with_options_shown(change: search.Change, xla: Mapping[str, object]) -> search.Change:
+    """Whoever writes the edit by hand needs the same options to get the same saving."""
+    code = f"jax.jit(step, compiler_options={dict(xla)!r})"
+    return replace(change, code=f"{change.code}\n{code}  # which the saving needs" if change.code else code)
 
 
 def _or_failure(ladder: search.Ladder[State], rewrite: Rewrite) -> Iterator[search.Step[State]]:

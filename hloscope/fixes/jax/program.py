@@ -12,13 +12,10 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import jax
-from jax.extend import core
 
+from hloscope.fixes.jax.equations import has_effects
 from hloscope.frameworks.locator import is_library, is_own_call
 from hloscope.model.hlo import Source
-
-_UNDECLARED_EFFECTS = ("pure_callback", "rng_uniform")
-"""JAX takes them for pure. But the first runs the user's Python, and the second draws other numbers each time."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,13 +135,7 @@ class Primitive(Op):
 
     @cached_property
     def has_effects(self) -> bool:
-        return _has_effects(self.equation)
-
-
-def _has_effects(equation: Any) -> bool:
-    if equation.effects or equation.primitive.name in _UNDECLARED_EFFECTS:
-        return True
-    return any(_has_effects(inner) for jaxpr in core.jaxprs_in_params(equation.params) for inner in jaxpr.eqns)
+        return has_effects(self.equation)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,6 +12,7 @@ import jax
 from jax import lax
 from jax.extend import core, source_info_util
 
+from hloscope.fixes.jax.equations import bind
 from hloscope.fixes.jax.program import (
     Barrier,
     Block,
@@ -32,7 +33,6 @@ from hloscope.frameworks.identify import framework_named
 from hloscope.frameworks.locator import is_library
 
 _PLAIN_CALLS = ("jit", "closed_call", "core_call", "eval_jaxpr")
-_ONE_EQUATION = core.DebugInfo("hloscope", "one equation", None, None)
 
 
 def block_of(jaxpr: Any, *, is_backward: bool = False, opened: Sequence[bool] = ()) -> Block:
@@ -162,13 +162,8 @@ def _apply(op: Op, arguments: list[Any]) -> Sequence[Any]:
 
 @_apply.register
 def _primitive(op: Primitive, arguments: list[Any]) -> Sequence[Any]:
-    """Through a jaxpr of its own, since the way to bind a primitive's parameters changes between versions."""
-    variables = [core.Var(value.aval) for value in op.inputs]
     unnamed = op.site.info.replace(name_stack=source_info_util.new_name_stack())
-    equation = op.equation.replace(invars=variables, source_info=unnamed)
-    jaxpr = core.Jaxpr([], variables, equation.outvars, [equation], core.no_effects, _ONE_EQUATION)
-    results: Sequence[Any] = jax.core.eval_jaxpr(jaxpr, [], *arguments)
-    return results
+    return bind(op.equation.replace(source_info=unnamed), *arguments)
 
 
 @_apply.register

@@ -14,8 +14,7 @@ from hloscope.runtime.trials import options_against
 def _ladder(block: Block, context: Context) -> Iterator[Rewritten]:
     finding = context.finding
     for name, option, value in options_against(finding.cause, context.explanation.dump.backend) if finding else ():
-        code = f"jax.jit(step, compiler_options={{{option!r}: {value!r}}})"
-        yield Rewritten(block, Change("compiler_option", f"Compile with {name}.", (), code), {option: value})
+        yield Rewritten(block, Change("compiler_option", f"Compile with {name}.", (), ""), {option: value})
 
 
 REWRITE = Rewrite(tuple(cause.id for cause in CAUSES.values() if cause.trials), _ladder, is_repeatable=True)
