@@ -1,5 +1,6 @@
 """`shrink` and `recompute` on Keras's present back end. The reference is always Keras's own training."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -10,6 +11,11 @@ import pytest
 from keras import layers
 
 import hloscope
+from hloscope.fixes.keras import regions, scopes
+from hloscope.fixes.keras.comparing import compare
+from hloscope.fixes.keras.edited import EditedModel
+from hloscope.fixes.keras.hooks import Hook, replaced
+from hloscope.runtime.keras_step import keras_subject
 
 ON_JAX = keras.backend.backend() == "jax"
 RNG = numpy.random.default_rng(0)
@@ -155,6 +161,123 @@ def test_a_side_effect_is_not_repeated_and_the_warning_says_why():
         model.train_on_batch(X, Y)
 
 
+class CallsBack(layers.Layer):
+    """Both frameworks take this callback for pure."""
+
+    def __init__(self, note):
+        super().__init__(name="calls_back")
+        self.note = note
+
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        def doubled(x):
+            self.note(1)
+            return 2 * numpy.asarray(x)
+
+        given = keras.ops.stop_gradient(x)
+        if ON_JAX:
+            jax = sys.modules["jax"]
+            return keras.ops.sin(x * jax.pure_callback(doubled, jax.ShapeDtypeStruct(x.shape, x.dtype), given))
+        tf = sys.modules["tensorflow"]
+        return tf.sin(x * tf.ensure_shape(tf.numpy_function(doubled, [given], x.dtype, stateful=False), x.shape))
+
+
+def test_a_pure_callback_runs_once():
+    calls = []
+    model = keras.Sequential([keras.Input((8,)), layers.Dense(8), hloscope.recompute(CallsBack(calls.append))])
+    model.compile("sgd", "mse", jit_compile=ON_JAX)
+    with pytest.warns(UserWarning, match='"calls_back" is not recomputed'):
+        model.train_on_batch(X, Y)
+    assert calls == [1]
+
+
+def verified(model, x, y):
+    """With every layer recomputed."""
+    return EditedModel(model, [Hook(layer) for layer in model.layers]).verify((x, y), {})
+
+
+@pytest.mark.skipif(not ON_JAX, reason="XLA compiles no callback of TensorFlow's")
+def test_verify_sees_a_repeated_callback(monkeypatch):
+    monkeypatch.setattr(regions.backend(), "_has_effects", lambda _: False)
+    model = compiled(lambda: keras.Sequential([keras.Input((8,)), layers.Dense(8), CallsBack(lambda _: None)]))
+    assert verified(model, X, Y).where == "the number of callbacks"
+
+
+def reading_losses():
+    dense = layers.Dense(8, activity_regularizer="l2")
+    scaled = layers.Lambda(lambda x: x * (1 + 10 * sum(dense.losses, 0.0)), output_shape=(8,))
+    return keras.Sequential([keras.Input((8,)), dense, scaled])
+
+
+def test_a_recomputed_layer_sees_an_earlier_layers_losses_and_verify_sees_if_it_does_not(monkeypatch):
+    plain, model = compiled(reading_losses), compiled(reading_losses)
+    hloscope.recompute(model.layers[-1])
+    assert_same(train(plain, X[:4], Y[:4]), train(model, X[:4], Y[:4]))
+    assert_same(values(plain.variables), values(model.variables))
+    monkeypatch.setattr(scopes, "_losses_through_scopes", contextlib.nullcontext)
+    assert verified(compiled(reading_losses), X[:4], Y[:4]).difference > 0.1
+
+
+def embedding():
+    """The bias before the normalization has a gradient that is all rounding."""
+    keras.utils.set_random_seed(0)
+    rest = [layers.Dense(4), layers.BatchNormalization(), layers.Flatten(), layers.Dense(8)]
+    model = keras.Sequential([keras.Input((16,), dtype="int32"), layers.Embedding(5, 4), *rest])
+    model.compile("adam", "mse", jit_compile=True)
+    return model
+
+
+TOKENS = RNG.integers(5, size=(8, 16), dtype="int32")
+
+
+def test_an_embedding_is_trained_as_before():
+    """Adam squares each slice of a sparse gradient before it sums those of a repeated token."""
+    plain, model = embedding(), embedding()
+    assert verified(model, TOKENS, Y[:8]).difference < 1e-2
+    hloscope.recompute(model.layers[0])
+    train(plain, TOKENS, Y[:8]), train(model, TOKENS, Y[:8])
+    assert_same(values(plain.weights[:1]), values(model.weights[:1]), atol=1e-6)
+
+
+@pytest.mark.skipif(ON_JAX, reason="JAX has no sparse gradients")
+def test_verify_sees_a_sparse_gradient_made_dense():
+    model = embedding()
+    edited, tf = EditedModel(model, [Hook(model.layers[0])]), sys.modules["tensorflow"]
+    gradients = tf.gradients
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            tf, "gradients", lambda *args: [g if g is None else tf.convert_to_tensor(g) for g in gradients(*args)]
+        )
+        assert edited.verify((TOKENS, Y[:8]), {}).difference > 0.5
+
+
+def test_verify_sees_another_update_from_the_same_gradient():
+    model = compiled(reading_losses)
+    model.optimizer.build(model.trainable_variables)
+    plain, edited = (replaced(model.optimizer, "weight_decay", decay) for decay in (None, 0.1))
+    assert compare(keras_subject(model, (X[:4], Y[:4]), {}), plain, edited).where.startswith("update of")
+
+
+class Forked(layers.Layer):
+    def build(self, shape):
+        self.used, self.spare = (self.add_weight(shape=(8,), initializer="ones") for _ in range(2))
+
+    def call(self, x):
+        return x * self.used, x * self.spare
+
+
+@pytest.mark.skipif(ON_JAX, reason="on JAX, every weight has a gradient")
+def test_a_weight_that_has_no_gradient_does_not_decay():
+    x, forked = keras.Input((8,)), hloscope.recompute(Forked())
+    model = keras.Model(x, forked(x)[0])
+    model.compile(keras.optimizers.SGD(0.1, weight_decay=0.5), "mse")
+    with pytest.warns(UserWarning, match="Gradients do not exist"):
+        model.train_on_batch(X, Y)
+    assert (forked.spare.numpy() == 1).all() and (forked.used.numpy() != 1).all()
+
+
 @pytest.mark.parametrize(
     ("runs", "words"), [([(0, 3)], "makes 2 calls"), ([1, 2], "pairs of integers"), ([(1, 1)], "has no run")]
 )
@@ -173,8 +296,9 @@ def test_recompute_takes_only_layers_and_runs_only_of_models():
 @pytest.mark.skipif(ON_JAX, reason="this is that process")
 def test_all_of_this_on_jax():
     # Keras would import TensorFlow, which takes longer than the tests.
+    files = [__file__, __file__.replace(".py", "_properties.py")]
     imports = "import sys, pytest; sys.modules['tensorflow'] = None; import keras; del sys.modules['tensorflow']"
-    script = f"{imports}; sys.exit(pytest.main(['-q', '--tb=short', {__file__!r}]))"
+    script = f"{imports}; sys.exit(pytest.main(['-q', '--tb=short', *{files!r}]))"
     environment = os.environ | {"KERAS_BACKEND": "jax"}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -1,13 +1,14 @@
 """`shrink` on a TensorFlow function gives the same results, in less memory, and leaves TensorFlow as it was."""
 
 import threading
+import types
 
 import numpy
 import pytest
 import tensorflow as tf
 
 import hloscope
-from hloscope.fixes.tensorflow import internals
+from hloscope.fixes.tensorflow import internals, reads
 from hloscope.fixes.tensorflow.changes import change_for
 from hloscope.fixes.tensorflow.edited import EditedFunction
 from hloscope.fixes.tensorflow.regions import Kind, Level, Site
@@ -174,7 +175,92 @@ def test_groups_stop_where_the_loop_did(trips):
 def test_verify_sees_a_variable_that_ends_differently():
     w, steps = tf.Variable(1.0, name="w"), iter([1.0, 2.0])
     verification = EditedFunction(tf.function(lambda: [w.assign_add(next(steps)), None][1]), {}).verify((), {})
-    assert verification.difference == 0.5 and "w:0" in verification.where and w == 1
+    assert verification.difference == 1 and "w:0" in verification.where and w == 1
+
+
+def counting_loop(way):
+    """The body counts the trips in one way, and the condition reads the count in another."""
+    w, trips = weight(), tf.Variable(0.0)
+    alias = type(trips)(shape=[], dtype=tf.float32, handle=tf.identity(trips.handle))
+    write = {
+        "in a function": lambda _: tf.function(lambda: trips.assign_add(1.0))(),
+        "in a loop": lambda _: tf.while_loop(lambda i: i < 1, lambda i: [i + 1 + 0 * trips.assign_add(1.0)], [0.0])[0],
+        "by an alias": lambda _: alias.assign_add(1.0),
+        "as an argument": lambda given: given.assign_add(1.0),
+        "in Python": lambda _: tf.py_function(lambda: trips.assign_add(1.0), [], tf.float32),
+    }.get(way, lambda _: trips.assign_add(1.0))
+    read = tf.function(lambda: trips < 5) if way == "read in a function" else lambda: trips < 5
+
+    def step(x, given):
+        def body(i, x):
+            with tf.control_dependencies([write(given)]):
+                return i + 1, tf.sin(x @ w)
+
+        return tf.while_loop(lambda *_: read(), body, (0, x), maximum_iterations=9, parallel_iterations=1)[0]
+
+    return step, trips
+
+
+@pytest.mark.parametrize(
+    "way", ["plainly", "read in a function", "in a function", "in a loop", "by an alias", "as an argument", "in Python"]
+)
+def test_a_variable_that_a_loop_writes_is_read_on_every_trip(way):
+    step, trips = counting_loop(way)
+    levels = dict.fromkeys(levels_for(step, X, trips), Level.READ_OUTSIDE)
+    assert tf.function(rewritten(step, levels))(X, trips) == 5
+
+
+def test_verify_sees_a_read_that_was_wrongly_moved(monkeypatch):
+    step, trips = counting_loop("plainly")
+    monkeypatch.setattr(reads.OutsideReads, "_stays", lambda *_: False)
+    step = lambda x, step=step: step(x, None)  # noqa: E731
+    assert EditedFunction(step, dict.fromkeys(levels_for(step, X), Level.READ_OUTSIDE)).verify((X,), {}).difference > 1
+
+
+def test_a_conditionals_gradient_is_as_sparse_as_it_was():
+    w = weight()
+
+    def step(x, use):
+        with tf.GradientTape() as tape:
+            y = tf.cond(use, lambda: tf.sin(x @ w + tf.gather(w, [0])), lambda: x * tf.gather(w, [1] * 4))
+        return tape.gradient(y, w)
+
+    args = X[:4], USE[1]
+    assert isinstance(tf.function(step)(*args), tf.IndexedSlices)
+    assert EditedFunction(step, levels_for(step, *args)).verify(args, {}).difference < 1e-5
+
+
+def test_verify_sees_a_sparse_result_made_dense_and_a_small_update_of_a_large_weight():
+    forms = iter([lambda x: x, tf.convert_to_tensor])
+    sparse = tf.function(lambda: next(forms)(tf.IndexedSlices(X[:2], tf.constant([0, 0]), tf.constant([3, 8]))))
+    assert EditedFunction(sparse, {}).verify((), {}).difference > 1
+    w, steps = tf.Variable(X), iter([1e-3, 2e-3])
+    update = tf.function(lambda: [w.assign_add(next(steps) * tf.ones_like(X)), None][1])
+    assert EditedFunction(update, {}).verify((), {}).difference == pytest.approx(1, rel=0.01)
+
+
+class Holder:
+    def forward(self, x):
+        return x @ self.parts[0].w * self.scale
+
+
+@pytest.mark.parametrize("as_method", [False, True])
+def test_a_plain_function_sees_a_changed_object_and_is_traced_again_only_then(as_method):
+    model, traces = Holder(), []
+    model.parts, model.scale, model.history = [types.SimpleNamespace(w=X[:8])], numpy.ones(8, "float32"), []
+    function, args = (model.forward, (X,)) if as_method else (Holder.forward, (model, X))
+    shrunk = hloscope.shrink(function, *args)
+    assert_close(shrunk(*args), model.forward(X))
+    changes = [
+        lambda: setattr(model.parts[0], "w", X[8:16]),
+        lambda: model.scale.fill(3),
+        lambda: model.history.append(1),
+    ]
+    for change in changes:
+        change()
+        assert_close(shrunk(*args), model.forward(X))
+        traces.append(shrunk._edited._compiled._compiled)
+    assert traces[0] is not traces[1] is traces[2] and "__getattribute__" not in vars(Holder)
 
 
 def test_a_nested_function_and_other_threads_are_traced_as_they_are():

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import re
+
 from hloscope.analysis.explanation import Explanation
 from hloscope.analysis.outlook import good_findings
 from hloscope.causes.catalog import CAUSES
+from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.frameworks.libraries import KERAS, library_of
+
+OLDEST_JAX = (0, 10)
+OLDEST_TENSORFLOW_ON_CPU = (2, 17)
+"""Older versions hand out a CPU's compiled program without the order of its instructions, so it has no peak."""
 
 
 def pointer_to_shrink(explanation: Explanation) -> str:
     """One sentence, or none if `shrink` has no edit for a finding that saves much."""
     causes = [CAUSES[finding.cause] for finding in good_findings(explanation) if CAUSES[finding.cause].shrunk_in]
-    if not causes or explanation.framework.name is None:
+    if not causes or explanation.framework.name is None or _is_too_old(explanation):
         return ""
     is_keras = library_of(explanation.dump.optimised) == KERAS
     subject, arguments = (KERAS, "model, x, y") if is_keras else (explanation.framework.name, "step, *args")
@@ -19,3 +26,16 @@ def pointer_to_shrink(explanation: Explanation) -> str:
     return (
         f"hloscope.shrink({arguments}) can apply the remedy for {mended}, and compiles to confirm it." if mended else ""
     )
+
+
+def _is_too_old(explanation: Explanation) -> bool:
+    """Whether the framework that made the dump is known to be one that `shrink` refuses."""
+    name = explanation.framework.name or ""
+    version = tuple(map(int, re.findall(r"\d+", explanation.record.versions.get(name, ""))[:2]))
+    if not version:
+        return False
+    if name == JAX:
+        return version < OLDEST_JAX
+    # A plan for a target is made from a run on a CPU.
+    is_on_cpu = explanation.dump.backend == "cpu" or explanation.record.target is not None
+    return name == TENSORFLOW and is_on_cpu and version < OLDEST_TENSORFLOW_ON_CPU

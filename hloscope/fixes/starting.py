@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
+from hloscope.analysis.explanation import Explanation
+from hloscope.analysis.shrinkable import OLDEST_JAX, OLDEST_TENSORFLOW_ON_CPU
 from hloscope.fixes.search import Candidate, Problem
 from hloscope.fixes.task import Task
-from hloscope.frameworks.base import JAX
+from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.model.errors import HloscopeError
 from hloscope.model.targets import Target
-from hloscope.runtime.recognise import subject_for
-
-_OLDEST_JAX = (0, 10)
+from hloscope.runtime.recognise import is_keras_model, subject_for
 
 
 def started(
@@ -23,13 +22,14 @@ def started(
     if not callable(function):
         raise HloscopeError("a lowered function cannot be rewritten. Pass the function and its arguments.")
     compiled = task.explain(subject)  # which also settles the framework of a plain function of NumPy arrays
+    if subject.framework == TENSORFLOW:
+        _check_schedule(compiled[1])
     problem = _problem(task, subject.framework)
     return problem, Candidate(problem.unedited, *compiled)
 
 
 def _problem(task: Task, framework: str) -> Problem[Any]:
-    keras = sys.modules.get("keras")
-    if keras and isinstance(task.function, keras.Model):
+    if is_keras_model(task.function):
         from hloscope.fixes.keras.problem import KerasProblem
 
         return KerasProblem(task)
@@ -44,11 +44,23 @@ def _problem(task: Task, framework: str) -> Problem[Any]:
     return TensorFlowProblem(task)
 
 
+def _check_schedule(explanation: Explanation) -> None:
+    import tensorflow as tf
+
+    if not explanation.has_timeline and explanation.dump.backend == "cpu":
+        oldest = ".".join(map(str, OLDEST_TENSORFLOW_ON_CPU))
+        raise HloscopeError(
+            f"shrink() needs the order of the compiled instructions, and TensorFlow {tf.__version__} has not given it. "
+            f"On a CPU, that takes TensorFlow {oldest} or newer. Run: pip install -U tensorflow. "
+            "`hloscope run` works with this version, and names the edits to make by hand."
+        )
+
+
 def _check_jax_version() -> None:
     """Before the rewrites are imported, since they use names that older versions lack."""
     import jax
 
-    if jax.__version_info__ < _OLDEST_JAX:
+    if jax.__version_info__ < OLDEST_JAX:
         raise HloscopeError(
             f"shrink() needs JAX 0.10 or newer, and this is {jax.__version__}. Run: pip install -U jax. "
             "analyze() works with this version, and names the edits to make by hand."

@@ -18,11 +18,7 @@ from hloscope.runtime.subject import FunctionSubject, Measured, Options, RunsAsG
 
 
 def keras_subject(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> KerasSubject:
-    if (
-        not hasattr(keras, "backend")
-        or not keras.__version__.startswith("3")
-        or keras.backend.backend() not in (JAX, TENSORFLOW)
-    ):
+    if keras.backend.backend() not in (JAX, TENSORFLOW):
         raise HloscopeError("only Keras 3 models on JAX or TensorFlow can be passed. Use `hloscope run` on the script.")
     if not _is_built(model) or getattr(model, "optimizer", None) is None:
         raise HloscopeError("the model has no training step yet. Build it, and call model.compile(optimizer, loss).")

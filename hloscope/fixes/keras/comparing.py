@@ -1,7 +1,7 @@
 """Runs one training step with and without the hooks, from the same state, and leaves the model as it was.
 
-Gradients are compared in place of the weights that they update. Adam scales even a gradient that is all rounding up to
-a whole step, so such weights differ between any two programs.
+A trained weight counts through its gradient and through the optimizer's update of it. Adam scales even a gradient that
+is all rounding up to a whole step, so updates are compared where the two gradients agree: there they must agree too.
 """
 
 from __future__ import annotations
@@ -9,9 +9,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import keras
+import numpy
 
 from hloscope.fixes.keras.hooks import replaced
 from hloscope.fixes.keras.regions import whole_step
@@ -20,6 +22,26 @@ from hloscope.model.errors import HloscopeError
 from hloscope.runtime.keras_step import KerasSubject
 
 Named = dict[str, Any]
+
+_AGREEING = 1e-3
+"""The relative difference up to which two elements of a gradient are the same."""
+_ALL_ROUNDING = 0.1
+"""The relative difference of a whole gradient, above which its elements agree only by chance."""
+
+
+@dataclass(frozen=True)
+class _Trained:
+    gradient: Any
+    start: Any
+    end: Any
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    kinds: dict[str, Named]
+    """Each kind has a scale of its own, below which a difference is rounding."""
+    trained: dict[str, _Trained]
+    seconds: float
 
 
 def compare(
@@ -31,43 +53,67 @@ def compare(
         raise HloscopeError("verify() runs the step, so it takes a batch of real arrays, as in verify(x, y).")
     with subject.step() as step:
         with before:
-            wanted, before_seconds = _run(subject, step)
+            wanted = _run(subject, step)
         with after:
-            found, after_seconds = _run(subject, step)
-    # Each kind has a scale of its own, below which a difference is rounding.
-    differences = [largest_difference(wanted[kind], found[kind]) for kind in wanted]
-    return Verification(*max(differences, key=lambda each: each[0]), before_seconds, after_seconds)
+            found = _run(subject, step)
+    kinds = {**wanted.kinds, **found.kinds}
+    differences = [largest_difference(wanted.kinds.get(kind, {}), found.kinds.get(kind, {})) for kind in kinds]
+    for name in (name for name in wanted.trained if name in found.trained):
+        updates = _updates(wanted.trained[name], found.trained[name])
+        differences.append(largest_difference(*({f"update of {name}": each} for each in updates)))
+    return Verification(*max(differences, key=lambda each: each[0]), wanted.seconds, found.seconds)
 
 
-def _run(subject: KerasSubject, step: Any) -> tuple[dict[str, Named], float]:
-    trained: set[int] = set()
+def _updates(wanted: _Trained, found: _Trained) -> tuple[Any, Any]:
+    """Both updates, made equal where rounding explains their difference: that of the gradient, or of the weight."""
+    with numpy.errstate(all="ignore"):
+        gradient, start = wanted.gradient.astype("float64"), wanted.start.astype("float64")
+        error = numpy.abs(gradient - found.gradient.astype("float64"))
+        counts = error <= _AGREEING * numpy.abs(gradient)
+        counts &= numpy.linalg.norm(error) <= _ALL_ROUNDING * numpy.linalg.norm(gradient)
+        counts &= numpy.nextafter(wanted.end, found.end) != found.end
+        before, after = wanted.end.astype("float64") - start, found.end.astype("float64") - start
+    return before, numpy.where(counts, after, before)
+
+
+def _run(subject: KerasSubject, step: Any) -> _Outcome:
+    names: dict[int, str] = {}
 
     def with_gradients(*args: Any) -> tuple[Any, Named]:
-        with _noting_gradients(subject, trained) as gradients:
+        with _noting_gradients(subject, names) as gradients:
             return subject.model.train_step(*args), gradients
 
-    with whole_step().runnable(subject, step, with_gradients) as prepare:
+    array = keras.ops.convert_to_numpy
+    with whole_step().runnable(subject, step, with_gradients) as (prepare, callbacks):
+        starts = {id(variable): array(variable) for variable in subject.model.variables if id(variable) in names}
         logs, gradients, values = prepare()()
-        kinds = {"logs": {".".join(map(str, path)): leaf for path, leaf in keras.tree.flatten_with_path(logs)}}
-        kinds |= {"gradients": gradients, "state": {}, "optimizer": {}}
-        in_optimizer = {id(variable) for each in subject.optimizers().values() for variable in each.variables}
-        for variable, value in values:
-            if id(variable) not in trained:
-                _add(kinds["optimizer" if id(variable) in in_optimizer else "state"], variable.path, value)
-        as_numpy = {
-            kind: {name: keras.ops.convert_to_numpy(x) for name, x in each.items()} for kind, each in kinds.items()
+        kinds: dict[str, Named] = {
+            "callbacks": {"the number of callbacks": callbacks},
+            "logs": {".".join(map(str, path)): array(leaf) for path, leaf in keras.tree.flatten_with_path(logs)},
+            "gradients": {f"gradient of {name}": array(gradient) for name, gradient in gradients.items()},
         }
-        return as_numpy, seconds_a_call(prepare)
+        in_optimizer = {id(variable) for each in subject.optimizers().values() for variable in each.variables}
+        trained = {}
+        for variable, value in values:
+            if name := names.get(id(variable)):
+                trained[name] = _Trained(kinds["gradients"][f"gradient of {name}"], starts[id(variable)], array(value))
+            else:
+                # An optimizer names its variables as in "dense_kernel_velocity".
+                kind = f"optimizer {variable.name.rpartition('_')[2]}" if id(variable) in in_optimizer else "state"
+                _add(kinds.setdefault(kind, {}), variable.path, array(value))
+        return _Outcome(kinds, trained, seconds_a_call(prepare))
 
 
-def _add(named: Named, name: str, value: Any) -> None:
-    """Paths repeat where layers were built on their own."""
-    named[f"{name} ({len(named)})" if name in named else name] = value
+def _add(named: Named, name: str, value: Any) -> str:
+    """Returns the key. Paths repeat where layers were built on their own."""
+    key = f"{name} ({len(named)})" if name in named else name
+    named[key] = value
+    return key
 
 
 @contextlib.contextmanager
-def _noting_gradients(subject: KerasSubject, trained: set[int]) -> Iterator[Named]:
-    """Of whatever `train_step` hands to an optimizer."""
+def _noting_gradients(subject: KerasSubject, names: dict[int, str]) -> Iterator[Named]:
+    """Of whatever `train_step` hands to an optimizer. `names` gets each gradient's key, by the `id` of its variable."""
     gradients: Named = {}
 
     def noting(optimizer: Any) -> Callable[..., Any]:
@@ -76,8 +122,7 @@ def _noting_gradients(subject: KerasSubject, trained: set[int]) -> Iterator[Name
         def apply(*args: Any, **kwargs: Any) -> Any:
             for variable, gradient in whole_step().gradients_in(optimizer, *args, **kwargs):
                 if gradient is not None:
-                    trained.add(id(variable))
-                    _add(gradients, f"gradient of {getattr(variable, 'path', variable.name)}", gradient)
+                    names[id(variable)] = _add(gradients, getattr(variable, "path", variable.name), gradient)
             return method(*args, **kwargs)
 
         return apply

@@ -100,8 +100,8 @@ def _layer_call(hook: Hook, refuse: Refuse) -> Callable[..., Any]:
         if is_building or not _is_worth_it((args, kwargs)):
             return function()
         if hook.runs is not None:
-            return reading_once(function, layers)
-        return recomputing(function, layers, lambda why: refuse(f'"{layer.name}" is not recomputed: {why}.'))
+            return reading_once(function)
+        return recomputing(function, lambda why: refuse(f'"{layer.name}" is not recomputed: {why}.'))
 
     setattr(call, _PLAIN, plain)
     return call
@@ -117,7 +117,6 @@ class _Runs:
 
     def __init__(self, hook: Hook, graph: Any, refuse: Refuse) -> None:
         self._graph, self._nodes, self._refuse = graph, internals.nodes_of(graph), refuse
-        self._layers = internals.layers_in(hook.layer)
         self._runs = sorted(set(hook.runs or ()), key=lambda run: (run[0], -run[1]))
         for at, (start, stop) in enumerate(self._runs):
             if not 0 <= start < stop <= len(self._nodes):
@@ -163,4 +162,4 @@ class _Runs:
             first, last = inside[0].operation.name, inside[-1].operation.name
             self._refuse(f'The layers from "{first}" to "{last}" are not recomputed: {why}.')
 
-        return dict(zip(keys, recomputing(function, self._layers, refuse), strict=True))
+        return dict(zip(keys, recomputing(function, refuse), strict=True))

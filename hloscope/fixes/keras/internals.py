@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -10,6 +11,7 @@ import keras
 from hloscope.model.errors import HloscopeError
 
 try:
+    from keras.src.backend.common.global_state import set_global_attribute
     from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
     from keras.src.backend.common.stateless_scope import get_stateless_scope
     from keras.src.backend.common.symbolic_scope import in_symbolic_scope
@@ -21,6 +23,8 @@ __all__ = ["get_keras_mask", "get_stateless_scope", "in_symbolic_scope", "set_ke
 
 RUN_GRAPH = "_run_through_graph"
 """The method of a functional model that calls its layers."""
+OWN_LOSSES = "_get_own_losses"
+"""The method of a layer that lists the losses that it has added."""
 
 
 def graph_of(layer: Any) -> Any | None:
@@ -58,11 +62,15 @@ def was_called(layer: Any) -> bool:
     return bool(layer._called)
 
 
-def take_loss(layers: Sequence[Any], loss: Any) -> Any:
-    """Returns the layer that added the loss, which forgets it. It knows a loss by an id, which Python will reuse."""
-    owner = next((layer for layer in layers if id(loss) in layer._loss_ids), layers[0])
-    owner._loss_ids.discard(id(loss))
-    return owner
+@contextlib.contextmanager
+def opened_scope(scope: Any | None) -> Iterator[None]:
+    """Goes back to a stateless scope that is open already, or to none."""
+    current = get_stateless_scope()
+    set_global_attribute("stateless_scope", scope)
+    try:
+        yield
+    finally:
+        set_global_attribute("stateless_scope", current)
 
 
 def storage_of(variable: Any) -> Any:

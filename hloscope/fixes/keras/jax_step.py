@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,8 @@ from hloscope.runtime.keras_step import KerasSubject
 
 APPLY = "stateless_apply"
 """The optimizer's method that every update goes through."""
+# custom_call_target="xla_ffi_python_cpu_callback"
+_CALLBACK = re.compile(r'custom_call_target="\w*callback')
 
 
 def name_scope(around: str, name: str) -> str:
@@ -38,13 +41,17 @@ def gradients_in(
 @contextlib.contextmanager
 def runnable(
     subject: KerasSubject, step: Any, function: Callable[..., Any]
-) -> Iterator[Callable[[], Callable[[], Any]]]:
-    """Each run starts from the model's state, and gives logs, gradients, and each variable with its new value."""
-    jitted, arguments = jax.jit(function), jax.device_put(step.args)
+) -> Iterator[tuple[Callable[[], Callable[[], Any]], int]]:
+    """Gives what prepares a run, and the number of callbacks in the compiled step.
+
+    Each run starts from the model's state, and gives logs, gradients, and each variable with its new value.
+    """
+    arguments = jax.device_put(step.args)
+    compiled = jax.jit(function).lower(*arguments).compile()
     variables = [variable for group in subject.state() for variable in group]
 
     def run() -> Any:
-        (logs, state), gradients = jax.block_until_ready(jitted(*arguments))
+        (logs, state), gradients = jax.block_until_ready(compiled(*arguments))
         return logs, gradients, list(zip(variables, jax.tree.leaves(state), strict=True))
 
-    yield lambda: run
+    yield (lambda: run), len(_CALLBACK.findall(compiled.as_text()))

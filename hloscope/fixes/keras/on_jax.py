@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from hloscope.analysis.shrinkable import OLDEST_JAX
 from hloscope.fixes.keras.scopes import Scope
 
 _KEEPS_BARRIERS_ON_CPU = (0, 11)
@@ -28,7 +29,7 @@ def new_scope() -> Scope:
 def recomputed(function: Callable[[], list[Any]], scope: Scope) -> list[Any] | str:
     """`function` takes all that it needs from its closure, and is traced once. A string says why it cannot be."""
     closed = jax.make_jaxpr(function)()
-    if closed.effects:
+    if _has_effects(closed.jaxpr):
         return "it prints or calls back, which would happen twice"
     is_traced = [isinstance(each, jax.core.Tracer) for each in closed.consts]
     inputs = [each for each, traced in zip(closed.consts, is_traced, strict=True) if traced]
@@ -48,6 +49,15 @@ def recomputed(function: Callable[[], list[Any]], scope: Scope) -> list[Any] | s
     region = jax.custom_vjp(run)
     region.defvjp(lambda *inputs: (run(*inputs), inputs), backward)
     return list(region(*inputs))
+
+
+def _has_effects(jaxpr: Any) -> bool:
+    """Keras also runs on versions of JAX that the rewrites cannot be imported with. Those print every body."""
+    if jax.__version_info__ < OLDEST_JAX:
+        return bool(jaxpr.effects) or "pure_callback[" in str(jaxpr)
+    from hloscope.fixes.jax.program import _has_effects as has_effects
+
+    return any(map(has_effects, jaxpr.eqns))
 
 
 def _after(values: list[Any], cotangents: list[Any]) -> list[Any]:

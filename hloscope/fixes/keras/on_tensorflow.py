@@ -19,7 +19,8 @@ from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
 from hloscope.fixes.keras.internals import assign_now, storage_of
 from hloscope.fixes.keras.scopes import Scope
-from hloscope.fixes.keras.tensorflow_region import Region
+from hloscope.fixes.keras.tensorflow_region import Region, flattened, packed
+from hloscope.fixes.tensorflow.effects import calls_python
 from hloscope.model.errors import HloscopeError
 
 # Stateful, yet safe to repeat: what works on variables, and what only holds other ops.
@@ -90,7 +91,7 @@ def side_effects(graph: Any) -> list[tuple[str, str]]:
 
 
 def _is_stateful(op: str) -> bool:
-    return bool(getattr(op_def_registry.get(op), "is_stateful", False))
+    return calls_python(op) or bool(getattr(op_def_registry.get(op), "is_stateful", False))
 
 
 def _objection_to(op: str) -> str:
@@ -118,21 +119,43 @@ def _called(region: Region, tensors: list[Any], variables: list[Any], is_held: l
     count, inputs = len(tensors), [tf.identity(each) for each in (*tensors, *variables)]
     results = [tf.stop_gradient(each) for each in region.copied(inputs[:count])]
     waits, name = [*is_held, *(not each.trainable for each in variables)], tf.get_current_name_scope()
+    reached: set[int] = set()
 
     def backward(*cotangents: Any) -> list[Any]:
-        given = {at: tf.convert_to_tensor(each) for at, each in enumerate(cotangents) if _is_real(each)}
-        gradient, positions = region.gradient([*given])
+        given = {at: each for at, each in enumerate(cotangents) if _is_real(each) and (at in reached or not reached)}
+        reached.clear()
+        gradient, like = region.gradient(given)
         with tf.name_scope(f"gradient_tape/{name}".rstrip("/") + "/"):
-            held, barred = _after([x for x, wanted in zip(inputs, waits, strict=True) if wanted], [*given.values()])
+            parts = flattened([*given.values()])
+            held, barred = _after(
+                [x for x, wanted in zip(inputs, waits, strict=True) if wanted], [*filter(_is_real, parts)]
+            )
             late = [held.pop(0) if wanted else each for each, wanted in zip(inputs, waits, strict=True)]
+            parts = [barred.pop(0) if _is_real(each) else each for each in parts]
             current = [tf.identity(variable) for variable in variables]
             _assign(variables, late[count:])
-            found = _called(gradient, [*late[:count], *barred], variables, [*is_held, *[True] * len(barred)])
+            found = _called(gradient, [*late[:count], *parts], variables, [*is_held, *map(_is_real, parts)])
             _assign(variables, current)
-        by_position = dict(zip(positions, found, strict=True))
-        return [by_position.get(at) for at in range(len(inputs))]
+        return packed(like, found)
 
-    return list(tf.custom_gradient(lambda *_: (results, backward))(*inputs)) if results and inputs else results
+    if not results or not inputs:
+        return results
+    results = list(tf.custom_gradient(lambda *_: (results, backward))(*inputs))
+    return [_noting_gradient(each, at, reached) if _is_real(each) else each for at, each in enumerate(results)]
+
+
+def _noting_gradient(result: Any, position: int, reached: set[int]) -> Any:
+    """Adds the position to `reached` when a gradient comes back to this result.
+
+    TensorFlow makes up zeros for an op's unused results. They would give a weight a gradient of zero where it had
+    none, so that it decays, and would make a sparse gradient dense. (A forward-mode derivative reaches no result.)
+    """
+
+    def backward(cotangent: Any) -> Any:
+        reached.add(position)
+        return cotangent
+
+    return tf.custom_gradient(lambda x: (tf.identity(x), backward))(result)
 
 
 def _assign(variables: Sequence[Any], values: Sequence[Any]) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
 
 import keras
 
-from hloscope.fixes.keras.internals import get_keras_mask, set_keras_mask, take_loss
+from hloscope.fixes.keras.internals import get_keras_mask, set_keras_mask
 from hloscope.fixes.keras.scopes import Scope
 from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.model.errors import HloscopeError
@@ -26,34 +27,34 @@ def whole_step() -> Any:
     return import_module(f"hloscope.fixes.keras.{keras.backend.backend()}_step")
 
 
-def reading_once(function: Callable[[], Any], layers: Sequence[Any]) -> Any:
-    """`layers` are all that `function` may call."""
-    with backend().new_scope() as scope:
+def reading_once(function: Callable[[], Any]) -> Any:
+    scope = backend().new_scope()
+    with scope.opened():
         outputs = function()
-    _hand_on(*_effects(scope, layers))
+    _hand_on(_effects(scope))
     return outputs
 
 
-def recomputing(function: Callable[[], Any], layers: Sequence[Any], refuse: Callable[[str], None]) -> Any:
+def recomputing(function: Callable[[], Any], refuse: Callable[[str], None]) -> Any:
     """`refuse` gets the reason if the region must not run twice. It then runs once, as it would have."""
     scope, returned = backend().new_scope(), []
 
     def flat() -> list[Any]:
-        with scope:
+        with scope.opened():
             outputs = function()
         leaves = keras.tree.flatten(outputs)
-        returned.append(_Tree((outputs, [get_keras_mask(leaf) for leaf in leaves], *_effects(scope, layers))))
+        returned.append(_Tree((outputs, [get_keras_mask(leaf) for leaf in leaves], _effects(scope))))
         return returned[0].tensors
 
     tensors = backend().recomputed(flat, scope)
     if isinstance(tensors, str):
         refuse(tensors)
         return function()
-    outputs, masks, updates, losses = returned[0].with_tensors(tensors)
+    outputs, masks, effects = returned[0].with_tensors(tensors)
     for leaf, mask in zip(keras.tree.flatten(outputs), masks, strict=True):
         if mask is not None:
             set_keras_mask(leaf, mask)
-    _hand_on(updates, losses)
+    _hand_on(effects)
     return outputs
 
 
@@ -61,13 +62,14 @@ _Effects = list[tuple[Callable[[Any], Any], Any]]
 """Calls still to be made, each with its tensor."""
 
 
-def _effects(scope: Scope, layers: Sequence[Any]) -> tuple[_Effects, _Effects]:
+def _effects(scope: Scope) -> _Effects:
+    """A subclass's own `add_loss` has had its turn already."""
     updates = [(variable.assign, value) for variable, value in scope.updates.values()]
-    return updates, [(take_loss(layers, loss).add_loss, loss) for loss in scope.losses]
+    return [*updates, *((functools.partial(keras.Layer.add_loss, layer), loss) for layer, loss in scope.added_losses)]
 
 
-def _hand_on(updates: _Effects, losses: _Effects) -> None:
-    for call, tensor in (*updates, *losses):
+def _hand_on(effects: _Effects) -> None:
+    for call, tensor in effects:
         call(tensor)
 
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 
-from hloscope.fixes.keras.internals import get_stateless_scope
+from hloscope.fixes.keras.internals import OWN_LOSSES, get_stateless_scope, opened_scope
+from hloscope.runtime.agent.patching import patched
+from hloscope.runtime.threads import shared
 
 
 class Scope(keras.StatelessScope):  # type: ignore[misc]
@@ -16,11 +20,18 @@ class Scope(keras.StatelessScope):  # type: ignore[misc]
     """
 
     def __init__(self) -> None:
-        super().__init__(collect_losses=True)
+        super().__init__()
         self.outer = get_stateless_scope()
         self.updates: dict[int, tuple[Any, Any]] = {}
+        self.added_losses: list[tuple[Any, Any]] = []
+        """Each after the layer that added it."""
         self.weights: set[int] = set()
         """The ids of the tensors that stand for weights. Holding those back with a barrier would only copy them."""
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        with _losses_through_scopes(), self:
+            yield
 
     def get_current_value(self, variable: Any) -> Any:
         if id(variable) in self.updates:
@@ -36,3 +47,30 @@ class Scope(keras.StatelessScope):  # type: ignore[misc]
     def _read(self, variable: Any) -> Any:
         """None lets Keras use the variable itself."""
         return self.outer.get_current_value(variable) if self.outer else None
+
+
+@shared
+@contextlib.contextmanager
+def _losses_through_scopes() -> Iterator[None]:
+    """In a scope of Keras's own, `layer.losses` has only what was added inside it. A `Scope` shows all."""
+
+    def adding(original: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+        def add_loss(layer: Any, loss: Any) -> None:
+            original(layer, loss)  # which only checks the loss, since a `Scope` does not have `collect_losses`
+            if isinstance(scope := get_stateless_scope(), Scope):
+                scope.added_losses += [(layer, each) for each in keras.tree.flatten(loss)]
+
+        return add_loss
+
+    def listing(original: Callable[[Any], list[Any]]) -> Callable[[Any], list[Any]]:
+        def own_losses(layer: Any) -> list[Any]:
+            if not isinstance(scope := get_stateless_scope(), Scope):
+                return original(layer)
+            with opened_scope(scope.outer):
+                earlier = own_losses(layer)
+            return [*earlier, *(loss for owner, loss in scope.added_losses if owner is layer)]
+
+        return own_losses
+
+    with patched(keras.Layer, "add_loss", adding), patched(keras.Layer, OWN_LOSSES, listing):
+        yield

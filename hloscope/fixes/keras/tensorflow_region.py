@@ -6,7 +6,7 @@ the call's inputs compile-time constants, the weights among them, and compiles a
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,18 +46,32 @@ class Region:
                 tensors.update(zip(map(id, op.outputs), copies[op].outputs, strict=True))
         return [tensors[id(each)] for each in self.outputs]
 
-    def gradient(self, positions: Sequence[int]) -> tuple[Region, list[int]]:
-        """Takes the inputs and then these outputs' cotangents. Also says which inputs and handles get a gradient.
+    def gradient(self, cotangents: Mapping[int, Any]) -> tuple[Region, list[Any]]:
+        """The region that takes the inputs and then the flattened cotangents, given by the position of their output.
 
-        It is built in the traced graph, where a `tf.custom_gradient` finds the tensors of its closure.
+        The list has the gradient of each input and handle, or None. Flattened, it is that region's outputs. A sparse
+        gradient stays sparse, since an optimizer such as Adam does something else with repeated rows than with their
+        sum. The ops are built in the traced graph, where a `tf.custom_gradient` finds the tensors of its closure.
         """
-        known, outputs = len(self.graph.get_operations()), [self.outputs[at] for at in positions]
+        known, outputs = len(self.graph.get_operations()), [self.outputs[at] for at in cotangents]
         with self.graph.as_default():
-            cotangents = [tf.compat.v1.placeholder(each.dtype, each.shape) for each in outputs]
-            found = tf.gradients(outputs, [*self.inputs, *self.handles], cotangents)
-            gradients = {at: tf.convert_to_tensor(each) for at, each in enumerate(found) if each is not None}
+            like = [*cotangents.values()]
+            fed = [tf.compat.v1.placeholder(each.dtype, each.shape) for each in flattened(like)]
+            found = tf.gradients(outputs, [*self.inputs, *self.handles], packed(like, fed))
         ops = [*self.ops, *self.graph.get_operations()[known:]]
-        return Region(self.graph, ops, [*self.inputs, *cotangents], self.handles, [*gradients.values()]), [*gradients]
+        return Region(self.graph, ops, [*self.inputs, *fed], self.handles, flattened(found)), found
+
+
+def flattened(gradients: Sequence[Any]) -> list[Any]:
+    """The tensors of gradients that may be dense, sparse or None."""
+    return [each for each in tf.nest.flatten(gradients, expand_composites=True) if each is not None]
+
+
+def packed(like: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
+    """Undoes `flattened`."""
+    given = iter(tensors)
+    leaves = [None if each is None else next(given) for each in tf.nest.flatten(like, expand_composites=True)]
+    return list(tf.nest.pack_sequence_as(like, leaves, expand_composites=True))
 
 
 def _copy(op: Any, inputs: list[Any], after: list[Any]) -> Any:

@@ -40,8 +40,11 @@ def gradients_in(optimizer: Any, grads: Any, trainable_variables: Any = None) ->
 @contextlib.contextmanager
 def runnable(
     subject: KerasSubject, step: Any, function: Callable[..., Any]
-) -> Iterator[Callable[[], Callable[[], Any]]]:
-    """Each run starts from the model's state, and gives logs, gradients, and each variable with its new value."""
+) -> Iterator[tuple[Callable[[], Callable[[], Any]], int]]:
+    """Gives what prepares a run, and the number of callbacks in the compiled step.
+
+    Each run starts from the model's state, and gives logs, gradients, and each variable with its new value.
+    """
     data = tf.nest.map_structure(lambda leaf: leaf if leaf is None else tf.convert_to_tensor(leaf), subject.batch)
     compiled = tf.function(function, jit_compile=True, autograph=False)
     used = compiled.get_concrete_function(data).variables  # also those that the model does not know of
@@ -64,6 +67,6 @@ def runnable(
         return run
 
     try:
-        yield prepare
+        yield prepare, 0  # XLA compiles none of TensorFlow's
     finally:
         prepare()

@@ -6,11 +6,13 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy
 import tensorflow as tf
 
 from hloscope.fixes.edited import Edited
 from hloscope.fixes.tensorflow.draws import fixed_draws
 from hloscope.fixes.tensorflow.effects import is_random, side_effects
+from hloscope.fixes.tensorflow.objects import Refreshing
 from hloscope.fixes.tensorflow.regions import Levels
 from hloscope.fixes.tensorflow.tracing import rewritten
 from hloscope.fixes.verification import Verification, largest_difference, seconds_a_call
@@ -27,6 +29,10 @@ _OPTIONS = {
     "experimental_autograph_options": "_experimental_autograph_options",
     "experimental_attributes": "_attributes",
 }
+_NUDGE = 1e-6
+"""A relative change of the weights that stands for rounding."""
+_MARGIN = 10
+"""An update differs if it does so by this many times what the nudge does to it."""
 
 
 def options_of(function: Any) -> dict[str, Any]:
@@ -40,7 +46,11 @@ class EditedFunction(Edited):
     def __init__(self, original: Any, levels: Levels) -> None:
         self._original, self._levels = original, levels
         self.function, self.jit_options = rewritten(original, levels), options_of(original)
-        self._compiled = tf.function(self.function, **self.jit_options)
+        self._compiled: Callable[..., Any] = (
+            tf.function(self.function, **self.jit_options)
+            if hasattr(original, "python_function")
+            else Refreshing(original, self.function, self.jit_options)
+        )
 
     def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         return self._compiled(*args, **kwargs)
@@ -51,18 +61,31 @@ class EditedFunction(Edited):
         (before, traced), (after, _) = (self._traced(levels, args, kwargs) for levels in ({}, self._levels))
         given = [leaf for leaf in tf.nest.flatten((args, dict(kwargs))) if isinstance(leaf, tf.Variable)]
         variables = list({id(variable.handle): variable for variable in (*traced.variables, *given)}.values())
+        named = {f"variable {at} ({variable.name})": variable for at, variable in enumerate(variables)}
 
-        def results(run: Callable[[], Any]) -> dict[str, Any]:
+        def results(run: Callable[[], Any], nudge: float = 0) -> tuple[dict[str, Any], dict[str, Any]]:
+            """The results and variables, and by how much each weight has changed."""
             with keeping(variables):
-                found = {f"result{''.join(f'[{key!r}]' for key in path)}": leaf for path, leaf in _leaves(run())}
-                found |= {f"variable {at} ({variable.name})": variable for at, variable in enumerate(variables)}
-                return {name: tf.convert_to_tensor(value).numpy() for name, value in found.items()}
+                weights = {name: each for name, each in named.items() if each.trainable and each.dtype.is_floating}
+                for each in weights.values():
+                    noise = numpy.random.default_rng(0).uniform(-1, 1, each.numpy().shape)
+                    each.assign(tf.cast(_wide(each) * (1 + nudge * noise), each.dtype))
+                starts = {name: _wide(each) for name, each in weights.items()}
+                found = {name: tf.convert_to_tensor(each).numpy() for name, each in (_named(run()) | named).items()}
+                return found, {name: _wide(each) - starts[name] for name, each in weights.items()}
 
         def seconds(run: Callable[[], Any]) -> float:
             with keeping(variables):
                 return seconds_a_call(lambda: lambda: (run(), tf.test.experimental.sync_devices()))
 
-        return Verification(*largest_difference(results(before), results(after)), seconds(before), seconds(after))
+        (wanted, updates), (found, new_updates), (_, nudged) = results(before), results(after), results(before, _NUDGE)
+        differences = [largest_difference(wanted, found)]
+        # Adam scales even a gradient that is all rounding up to a whole step, so such an update says nothing.
+        for name, update in updates.items():
+            is_apart = numpy.nextafter(wanted[name], found[name]) != found[name]
+            if _norm((update - new_updates[name]) * is_apart) > _MARGIN * _norm(update - nudged[name]):
+                differences.append(largest_difference(*({f"update of {name}": x} for x in (update, new_updates[name]))))
+        return Verification(*max(differences, key=lambda each: each[0]), seconds(before), seconds(after))
 
     def _traced(self, levels: Levels, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
         """What runs it on these arguments, and its concrete function."""
@@ -79,9 +102,24 @@ class EditedFunction(Edited):
         return functools.partial(function, *args, **kwargs), concrete
 
 
-def _leaves(results: Any) -> list[tuple[tuple[Any, ...], Any]]:
-    """A sparse gradient is made dense, since the order of its slices means nothing."""
-    dense = tf.nest.map_structure(lambda x: tf.convert_to_tensor(x) if isinstance(x, tf.IndexedSlices) else x, results)
+def _wide(variable: Any) -> Any:
+    return numpy.asarray(variable.numpy(), "float64")
+
+
+def _norm(array: Any) -> float:
+    return float(numpy.linalg.norm(numpy.nan_to_num(array, posinf=0, neginf=0)))
+
+
+def _named(results: Any) -> dict[str, Any]:
+    """A sparse gradient counts by what an optimizer takes of it: the sum of its slices, and that of their squares."""
+
+    def summed(x: Any) -> Any:
+        if not isinstance(x, tf.IndexedSlices):
+            return x
+        squares = tf.IndexedSlices(x.values**2, x.indices, x.dense_shape)
+        return {"sum of slices": tf.convert_to_tensor(x), "sum of squared slices": tf.convert_to_tensor(squares)}
+
+    dense = tf.nest.map_structure(summed, results)
     paths = tf.__internal__.nest.yield_flat_paths(dense, expand_composites=True)
     leaves = zip(paths, tf.nest.flatten(dense, expand_composites=True), strict=True)
-    return [(path, leaf) for path, leaf in leaves if leaf is not None]
+    return {f"result{''.join(f'[{key!r}]' for key in path)}": leaf for path, leaf in leaves if leaf is not None}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from hloscope.fixes.tensorflow.internals import get_read_write_resource_inputs, op_def_registry
+from hloscope.fixes.tensorflow.internals import op_def_registry
 
 READ = "ReadVariableOp"
 _READS = {READ, "ResourceGather", "ResourceGatherNd"}
@@ -25,15 +25,14 @@ def is_random(op_type: str) -> bool:
     return any(word in op_type for word in _RANDOM)
 
 
+def calls_python(op_type: str) -> bool:
+    """`tf.numpy_function(stateful=False)` is not marked as stateful, yet runs the user's code as often as it is run."""
+    return "PyFunc" in op_type
+
+
 def can_be_repeated(op: Any) -> bool:
     """Whether it gives the same values later. A read does not: the variable may have been assigned by then."""
     return all(kind == READ and not is_used for kind, is_used in _stateful_in(op))
-
-
-def written_in(graph: Any) -> set[int]:
-    """The `id` of each variable's handle, as the graph outside knows it, that this graph may write."""
-    written = {id(handle) for op in graph.get_operations() for handle in get_read_write_resource_inputs(op)[1]}
-    return {id(outside) for outside, inside in graph.captures if id(inside) in written}
 
 
 def functions_of(node: Any) -> list[str]:
@@ -50,7 +49,7 @@ def _stateful_in(op: Any) -> Iterator[tuple[str, bool]]:
         node, is_used = pending.pop()
         definition = op_def_registry.get(node.op)
         names = functions_of(node) if definition else [node.op]
-        if not names and definition.is_stateful and node.op not in _HARMLESS:
+        if not names and (definition.is_stateful or calls_python(node.op)) and node.op not in _HARMLESS:
             yield node.op, is_used
         for name in set(names) - seen:
             seen.add(name)

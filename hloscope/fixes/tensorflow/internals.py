@@ -13,6 +13,7 @@ try:
     from tensorflow.python.ops import cond_v2, gen_random_ops, while_v2
     from tensorflow.python.ops.cond_v2 import _CondGradFuncGraph as BranchGradientGraph
     from tensorflow.python.ops.handle_data_util import copy_handle_data
+    from tensorflow.python.ops.resource_variable_ops import get_eager_safe_handle_data
     from tensorflow.python.ops.while_v2 import _WhileBodyGradFuncGraph as BodyGradientGraph
     from tensorflow.python.util import tf_stack
 except ImportError as error:
@@ -29,6 +30,7 @@ __all__ = [
     "cond_v2",
     "copy_handle_data",
     "gen_random_ops",
+    "get_eager_safe_handle_data",
     "get_read_write_resource_inputs",
     "op_def_registry",
     "py_func_from_autograph",

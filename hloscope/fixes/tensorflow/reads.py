@@ -2,41 +2,91 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
-from hloscope.fixes.tensorflow.effects import READ, written_in
+from hloscope.fixes.tensorflow.effects import READ, calls_python, can_be_repeated, side_effects
+from hloscope.fixes.tensorflow.internals import get_eager_safe_handle_data, get_read_write_resource_inputs
+
+
+@dataclass(frozen=True)
+class _Variable:
+    """What a handle tells of its variable. Two handles may be of the same one."""
+
+    name: str | None = None
+    """None if only running would tell, as for an argument, a loop's state or the result of an op."""
+    spec: Any = None
+    """Its shape and type, if they are known."""
+
+    def may_be(self, other: _Variable) -> bool:
+        if self.name and other.name:
+            return self.name == other.name
+        return self.spec is None or other.spec is None or bool(self.spec.is_compatible_with(other.spec))
 
 
 class OutsideReads:
-    """For one conditional, loop or call, whose graphs share each value."""
+    """For one conditional, loop or call, whose graphs share each value. A variable is moved from all, or from none."""
 
-    def __init__(self) -> None:
-        self._written: set[int] = set()
+    def __init__(self, *, is_loop: bool) -> None:
+        self._is_loop = is_loop
+        self._staying: list[_Variable] = []
         self._values: dict[int, Any] = {}
+        self._moved: list[tuple[_Variable, Any, int, Any]] = []
+        """The variable, an op that used a read of it, the position of that operand, and the read's value."""
 
-    def note_writes(self, graph: Any) -> None:
-        """A variable that is written inside has to be read inside."""
-        self._written |= written_in(graph)
+    def note(self, graph: Any) -> None:
+        """Finds the variables that have to be read inside, and gives earlier graphs their reads of these back.
 
-    def has_unwritten(self, graph: Any) -> bool:
-        return any(
-            inside.dtype == tf.resource and id(outside) not in self._written for outside, inside in graph.captures
-        )
+        A loop's condition is traced before its body, so its reads have moved by the time that a write is seen.
+        """
+        if any(map(calls_python, side_effects(graph))):
+            self._staying.append(_Variable())  # Python may write any of them
+        for op in graph.get_operations():
+            read, written = get_read_write_resource_inputs(op)
+            self._staying += map(_variable_of, written)
+            # A gather cannot move. Whether a conditional's gradient is sparse depends on all the uses in its branches
+            # together, so the other reads stay with it. A loop's gradient is dense in any case.
+            if read and not self._is_loop and op.type != READ and not can_be_repeated(op):
+                self._staying += map(_variable_of, read)
+        for variable, reader, position, value in self._moved:
+            if self._stays(variable):
+                reader._update_input(position, value)
+
+    def has_movable(self, graph: Any) -> bool:
+        return bool(self._movable(graph))
 
     def move(self, graph: Any) -> None:
         """Call it while `graph` is still traced. A graph's ops cannot be deleted, so the old reads remain, unused."""
-        handles = {id(inside): outside for outside, inside in graph.captures if id(outside) not in self._written}
+        handles = self._movable(graph)
         for read in [op for op in graph.get_operations() if op.type == READ and id(op.inputs[0]) in handles]:
             handle, old = handles[id(read.inputs[0])], read.outputs[0]
             if id(handle) not in self._values:
                 with graph.outer_graph.as_default():
                     self._values[id(handle)] = tf.raw_ops.ReadVariableOp(resource=handle, dtype=old.dtype)
-            _reroute(old, graph.capture(self._values[id(handle)]))
+            new = graph.capture(self._values[id(handle)])
+            for reader in old.consumers():
+                for position in [at for at, operand in enumerate(reader.inputs) if operand is old]:
+                    reader._update_input(position, new)
+                    self._moved.append((_variable_of(handle), reader, position, old))
+
+    def _movable(self, graph: Any) -> dict[int, Any]:
+        """Each handle as the graph outside knows it, by the `id` that it has inside."""
+        handles = [(outside, inside) for outside, inside in graph.captures if inside.dtype == tf.resource]
+        return {id(inside): outside for outside, inside in handles if not self._stays(_variable_of(inside))}
+
+    def _stays(self, variable: _Variable) -> bool:
+        return any(map(variable.may_be, self._staying))
 
 
-def _reroute(old: Any, new: Any) -> None:
-    for reader in old.consumers():
-        for position in [at for at, operand in enumerate(reader.inputs) if operand is old]:
-            reader._update_input(position, new)
+def _variable_of(handle: Any) -> _Variable:
+    """Follows the captures outwards. The text of a handle that exists already has the resource's unique name."""
+    while tf.is_symbolic_tensor(handle):
+        outside = next((outside for outside, inside in handle.graph.captures if inside is handle), None)
+        if outside is None:
+            break
+        handle = outside
+    held = getattr(get_eager_safe_handle_data(handle), "shape_and_type", None)
+    spec = tf.TensorSpec(held[0].shape, held[0].dtype) if held else None
+    return _Variable(None if tf.is_symbolic_tensor(handle) else str(handle), spec)

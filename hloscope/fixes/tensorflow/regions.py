@@ -44,7 +44,7 @@ class Region:
     site: Site
     side_effects: list[str] = field(default_factory=list)
     reads_variables: bool = False
-    """Whether a loop's body takes any that the loop does not write."""
+    """Whether a loop's body takes any that can be read before the loop."""
     is_differentiated: bool = False
     is_bounded: bool = False
     """Whether it is a loop with `maximum_iterations`."""

@@ -86,7 +86,7 @@ class _Editor:
         if type(function) is not internals.Function:  # one from a SavedModel has no Python to trace again
             return original(function, *args, **kwargs)
         if self._moves_reads:  # such a trace captures this caller's values, and serves no other
-            twin = function._clone(_within(function, lambda: self._part(OutsideReads())))
+            twin = function._clone(_within(function, lambda: self._part(OutsideReads(is_loop=False))))
         else:
             twin = self._twins.setdefault(function, function._clone(function.python_function))
         return original(twin, *args, **kwargs)
@@ -113,7 +113,7 @@ class _Editor:
     @contextlib.contextmanager
     def _region(self, site: Site, *, is_bounded: bool = False) -> Iterator[Callable[[Traceable], Traceable]]:
         """Gives a wrapper for each function that TensorFlow traces into a graph of the region."""
-        region, reads = Region(site, is_bounded=is_bounded), OutsideReads()
+        region, reads = Region(site, is_bounded=is_bounded), OutsideReads(is_loop=site.kind is Kind.LOOP)
 
         def part(function: Traceable) -> Traceable:
             def traced(*args: Any) -> Any:
@@ -123,7 +123,7 @@ class _Editor:
                 graph = tf.compat.v1.get_default_graph()
                 self._region_of[graph] = region
                 region.side_effects = sorted({*region.side_effects, *side_effects(graph)})
-                region.reads_variables = reads.has_unwritten(graph)
+                region.reads_variables = reads.has_movable(graph)
                 return results
 
             return traced
@@ -139,7 +139,7 @@ class _Editor:
     def _part(self, reads: OutsideReads) -> Iterator[None]:
         graph = tf.compat.v1.get_default_graph()
         yield
-        reads.note_writes(graph)
+        reads.note(graph)
         if self._moves_reads:
             reads.move(graph)
 

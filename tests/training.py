@@ -1,0 +1,22 @@
+"""What the property tests of Keras and TensorFlow share."""
+
+import os
+
+import numpy
+
+
+def seeds(*quick):
+    """HLOSCOPE_SEEDS is a count, or a range such as 100:200."""
+    return range(*map(int, os.environ["HLOSCOPE_SEEDS"].split(":"))) if "HLOSCOPE_SEEDS" in os.environ else quick
+
+
+def values(variables):
+    return [numpy.array(variable.numpy(), "float64") for variable in variables]
+
+
+def assert_trained_alike(names, starts, wanted, found, tolerance):
+    """Each variable's change is compared with the size of that change, not with the variable's own size."""
+    for name, start, a, b in zip(names, starts, wanted, found, strict=True):
+        assert numpy.isfinite(a).all(), name
+        allowed = tolerance * (numpy.linalg.norm(a - start) + 1e-3) + 1e-6 * numpy.linalg.norm(start)
+        assert numpy.linalg.norm(a - b) <= allowed, name
