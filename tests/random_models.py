@@ -97,6 +97,11 @@ class ScaledByLosses(Masking):
         return x * ops.cast(1 + ops.tanh(sum(self.losses_so_far(), 0.0)), x.dtype)
 
 
+def squares(x):
+    """Keras cannot add a float16 loss to the others."""
+    return 0.01 * ops.sum(ops.cast(x, "float32") ** 2)
+
+
 def random_layer(rng, earlier, depth=0):
     def recurrent():
         kind = rng.choice([layers.GRU, layers.LSTM, layers.SimpleRNN])
@@ -104,7 +109,7 @@ def random_layer(rng, earlier, depth=0):
 
     makers = [
         lambda: layers.Dense(WIDTH, "tanh", kernel_regularizer=rng.choice([None, "l2"]), trainable=rng.random() < 0.9),
-        lambda: layers.Dense(WIDTH, "gelu", activity_regularizer="l2"),
+        lambda: layers.Dense(WIDTH, "gelu", activity_regularizer=squares),
         lambda: layers.Dropout(0.3),
         lambda: layers.GaussianNoise(0.1),
         lambda: layers.BatchNormalization(momentum=0.5),

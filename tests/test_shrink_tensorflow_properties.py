@@ -122,7 +122,8 @@ def test_no_edit_changes_how_a_random_step_trains(seed, monkeypatch):
     starts, options = values(plain.variables), {"jit_compile": plain.is_compiled, "autograph": False}
     try:
         wanted = list(map(tf.function(plain.step, **options), batches))
-    except tf.errors.UnimplementedError as error:
+    except (tf.errors.UnimplementedError, tf.errors.InvalidArgumentError) as error:
+        assert plain.is_compiled, error
         pytest.skip(f"XLA does not compile the original: {error.message[:80]}")
     found = list(map(tf.function(rewritten(tf.function(edited.step, autograph=False), levels), **options), batches))
     numpy.testing.assert_allclose(found, wanted, rtol=1e-3, atol=1e-5)

@@ -4,6 +4,9 @@ import os
 
 import numpy
 
+_LEAST_CHANGE = 1e-2
+"""A bias before a normalization changes by rounding alone, so it is compared with this, which is half a step."""
+
 
 def seeds(*quick):
     """HLOSCOPE_SEEDS is a count, or a range such as 100:200."""
@@ -18,5 +21,5 @@ def assert_trained_alike(names, starts, wanted, found, tolerance):
     """Each variable's change is compared with the size of that change, not with the variable's own size."""
     for name, start, a, b in zip(names, starts, wanted, found, strict=True):
         assert numpy.isfinite(a).all(), name
-        allowed = tolerance * (numpy.linalg.norm(a - start) + 1e-3) + 1e-6 * numpy.linalg.norm(start)
+        allowed = tolerance * (numpy.linalg.norm(a - start) + _LEAST_CHANGE) + 1e-6 * numpy.linalg.norm(start)
         assert numpy.linalg.norm(a - b) <= allowed, name
