@@ -110,21 +110,22 @@ class RandomLevels(dict):
         return self.setdefault(site, self.rng.choice([*Level, Level.RECOMPUTED]))
 
 
-@pytest.mark.parametrize("seed", seeds(0, 1))
+@pytest.mark.parametrize("seed", seeds(2, 11))
 def test_no_edit_changes_how_a_random_step_trains(seed, monkeypatch):
     plain, edited = Program(seed), Program(seed)
     numbers, levels, regions = iter(range(10**6)), RandomLevels(seed), []
     monkeypatch.setattr(_Editor, "_site", staticmethod(lambda kind: Site(kind, Source("step", next(numbers)))))
-    tf.function(rewritten(tf.function(edited.step, autograph=False), {}, regions)).get_concrete_function(tf.eye(ROWS))
-    if any(region.side_effects for region in regions):  # as in the search, such a loop is not grouped
-        levels.get = lambda site, default: min(RandomLevels.get(levels, site, default), Level.RECOMPUTED)
     batches = tf.unstack(numpy.random.default_rng(seed).normal(size=(3, ROWS, ROWS)).astype("float32"))
     starts, options = values(plain.variables), {"jit_compile": plain.is_compiled, "autograph": False}
     try:
         wanted = list(map(tf.function(plain.step, **options), batches))
-    except (tf.errors.UnimplementedError, tf.errors.InvalidArgumentError) as error:
-        assert plain.is_compiled, error
-        pytest.skip(f"XLA does not compile the original: {error.message[:80]}")
-    found = list(map(tf.function(rewritten(tf.function(edited.step, autograph=False), levels), **options), batches))
+    except (tf.errors.OpError, ValueError) as error:
+        assert "resource" in str(error).lower()
+        pytest.skip("TensorFlow refuses the original, in which a conditional hands out a resource")
+    step = tf.function(edited.step, autograph=False)
+    tf.function(rewritten(step, {}, regions)).get_concrete_function(batches[0])
+    if any(region.side_effects for region in regions):  # as in the search, such a loop is not grouped
+        levels.get = lambda site, default: min(RandomLevels.get(levels, site, default), Level.RECOMPUTED)
+    found = list(map(tf.function(rewritten(step, levels), **options), batches))
     numpy.testing.assert_allclose(found, wanted, rtol=1e-3, atol=1e-5)
     assert_trained_alike(range(len(starts)), starts, values(plain.variables), values(edited.variables), 2e-3)
