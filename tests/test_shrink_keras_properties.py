@@ -12,7 +12,7 @@ from training import assert_trained_alike, seeds, values
 @pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 @pytest.mark.filterwarnings("ignore:Gradients do not exist for variables")
 @pytest.mark.filterwarnings("ignore:`build..` was called on layer")
-@pytest.mark.parametrize("seed", seeds(0, 1))
+@pytest.mark.parametrize("seed", seeds(3))
 def test_no_edit_changes_how_a_random_model_trains(seed):
     (plain, is_mixed), (edited, _) = random_model(seed), random_model(seed)
     edit_at_random(edited, seed)
