@@ -31,8 +31,8 @@ runtime_version { major: 13 }
 
 
 @pytest.fixture(autouse=True)
-def default_pool(monkeypatch):
-    monkeypatch.delenv("XLA_CLIENT_MEM_FRACTION", raising=False)
+def three_quarters(monkeypatch):
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.75")
     monkeypatch.delenv("XLA_PYTHON_CLIENT_MEM_FRACTION", raising=False)
 
 
@@ -54,6 +54,30 @@ def test_each_card_is_found_by_the_name_that_its_driver_gives():
 def test_a_name_is_a_device_and_a_count(name, device, count, has_count):
     target = target_named(name)
     assert (target.name, target.device.name, target.count, target.has_count) == (name, device, count, has_count)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "NVIDIA H100 NVL",
+        "NVIDIA H200 NVL",
+        "NVIDIA H100 80GB HBM3 MIG 1g.10gb",
+        "NVIDIA A100-SXM4-40GB MIG 3g.20gb",
+        "NVIDIA GeForce RTX 4090 Laptop GPU",
+        "NVIDIA GeForce RTX 4090 D",
+        "NVIDIA GH200 144G HBM3e",
+        "GRID T4-4Q",
+    ],
+)
+def test_a_variant_is_not_the_card_whose_name_it_contains(name):
+    assert find_device(name) is None
+    assert parse_device(UNLISTED.replace("NVIDIA Z1", name)).name == name
+
+
+def test_a_slice_under_its_cards_name_keeps_its_own_memory(tmp_path):
+    path = tmp_path / "gpu_target_config.pbtxt"
+    path.write_text(UNLISTED.replace("Z1", "H100 80GB HBM3"))
+    assert target_named(path).device.memory_bytes == 10 << 30
 
 
 def test_tpu_slices():

@@ -6,6 +6,7 @@ from samples import EXPECTED, MIB
 
 import hloscope
 from hloscope.analysis.footprint import limit_setting
+from hloscope.frameworks.pool import Pool
 
 PLAN_BYTES = EXPECTED["gpu_fusion_fan_in"]["allocated_bytes"]
 
@@ -54,7 +55,7 @@ def test_a_pool_too_small_for_the_plan_shows_the_shortfall(analyse):
 
 
 def test_settings():
-    assert "memory_limit=1356)" in limit_setting(1000 * MIB, None, "tensorflow", None)
-    assert limit_setting(1000 * MIB, 1100 * MIB, "jax", "0.10.0").endswith("=0.980")
-    unknown = limit_setting(1000 * MIB, None, None, None)
+    assert "memory_limit=1356)" in limit_setting(1000 * MIB, None, "tensorflow", Pool())
+    assert limit_setting(1000 * MIB, 1100 * MIB, "jax", Pool("0.10.0")).endswith("=0.980")
+    unknown = limit_setting(1000 * MIB, None, None, Pool())
     assert "1,356 MiB divided by" in unknown and "memory_limit=1356" in unknown

@@ -203,7 +203,8 @@ def test_memory_limit_leaves_one_fraction_set(card_of_8_gib, users, expected):
 def test_memory_limit_overrules_a_fraction_that_the_script_sets(card_of_8_gib, tmp_path):
     script = (
         f"import os, jax; os.environ['{OLD_FRACTION}'] = '0.9'; from jax._src.lib import xla_client; "
-        "print(xla_client.generate_pjrt_gpu_plugin_options()['memory_fraction'])"
+        "options = xla_client.generate_pjrt_gpu_plugin_options(); "
+        "print(options.get('memory_fraction_policy') or options['memory_fraction'])"
     )
     environment = os.environ | dump_environment(os.environ, str(tmp_path), limit_bytes=2048 * MIB)
     assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "0.25\n"

@@ -5,14 +5,18 @@ import os
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from importlib.util import find_spec
 
 import numpy
 import pytest
+from samples import SAMPLES
 
 import hloscope
 from hloscope import HloscopeError
 from hloscope.api.targets import current_target
+from hloscope.runtime.targets import target_named
+from hloscope.runtime.trials import _rematerialisation
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
@@ -154,6 +158,14 @@ def test_trials_make_xla_rematerialise(monkeypatch):
         table = hloscope.trials(jax.grad(loss), [SQUARE] * 6, jax.ShapeDtypeStruct((1 << 20, 256), "float32"))
     table = table.set_index("trial")
     assert table.saving_bytes["rematerialisation"] >= 1 << 30
+
+
+def test_trials_aim_at_half_the_temporaries_of_what_the_whole_pool_has_left():
+    baseline = hloscope.load(SAMPLES / "gpu_cond_residuals")._explanation
+    temporary_bytes = baseline.dump.assignment.bytes_by_kind()["temporary"]
+    pool_bytes = baseline.allocated_bytes + temporary_bytes  # which leaves room for twice the temporaries
+    attempt = _rematerialisation(baseline, replace(target_named(CARD), pool_bytes=pool_bytes))
+    assert attempt.setting == "--xla_gpu_memory_limit_slop_factor=25"
 
 
 def test_trials_donate_on_the_target(monkeypatch):

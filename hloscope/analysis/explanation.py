@@ -23,6 +23,7 @@ from hloscope.frameworks.clusters import cluster_of
 from hloscope.frameworks.identify import identify
 from hloscope.frameworks.locator import Locator
 from hloscope.frameworks.names import short_module_name
+from hloscope.frameworks.pool import Pool
 from hloscope.memory.live_ranges import compute_live_ranges
 from hloscope.memory.timeline import Timeline, build_timeline, padding_bytes
 from hloscope.model.dump import Dump
@@ -127,13 +128,16 @@ class Explanation:
         return self.verdict in ("inflated", "depends")
 
     @property
+    def pool(self) -> Pool:
+        return Pool(self.record.versions.get("jax"), self.record.pool_settings)
+
+    @property
     def footprint(self) -> Footprint | None:
         if self.record.gpu is None or self.dump.assignment is None:
             return None
         at_peak = self.timeline.at_peak if self.has_timeline else {}
         workspace_bytes = sum(size for buffer, size in at_peak.items() if buffer.is_workspace)
-        jax_version = self.record.versions.get("jax")
-        return account(self.record.gpu, self.dump.assignment, workspace_bytes, self.framework.name, jax_version)
+        return account(self.record.gpu, self.dump.assignment, workspace_bytes, self.framework.name, self.pool)
 
 
 def explain(

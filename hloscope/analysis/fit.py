@@ -116,7 +116,7 @@ def _limit_setting(
     if dump.backend != "gpu" and not (timed_on and timed_on.is_gpu):
         return None
     card_bytes = (named and named.memory_bytes) or _card_bytes(explanation)
-    return limit_setting(need_bytes, card_bytes, explanation.framework.name, explanation.record.versions.get("jax"))
+    return limit_setting(need_bytes, card_bytes, explanation.framework.name, explanation.pool)
 
 
 def _card_bytes(explanation: Explanation) -> int | None:

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from hloscope.frameworks.base import JAX, TENSORFLOW
-from hloscope.frameworks.pool import fraction_advice
+from hloscope.frameworks.pool import Pool
 from hloscope.model.assignment import Assignment
 from hloscope.model.record import GpuReading
 from hloscope.model.units import MIB
@@ -16,7 +16,7 @@ HEADROOM = 1.1
 _SPARE_BYTES = 256 * MIB
 """For small programs, whose headroom alone would not hold autotuning's scratch."""
 _LARGEST_FRACTION = 0.98
-"""The driver's context needs the rest of the card."""
+"""The driver's context needs the rest of the card. Headroom gives way to it, but the need itself does not."""
 _PREALLOCATED_SHARE = 0.5
 """A pool that has taken more than this share of its limit, and is mostly unused, did not grow on demand."""
 
@@ -43,7 +43,7 @@ def account(
     assignment: Assignment,
     workspace_bytes: int,
     framework: str | None,
-    jax_version: str | None = None,
+    pool: Pool,
 ) -> Footprint:
     kinds, plan_bytes = assignment.bytes_by_kind(), assignment.allocated_bytes
     # The reading is taken between calls, when only the program's arguments and outputs can be alive.
@@ -62,11 +62,11 @@ def account(
         plan_bytes,
         workspace_bytes,
         is_preallocated=is_mostly_unused and pool_bytes > _PREALLOCATED_SHARE * limit_bytes,
-        setting=limit_setting(plan_bytes + other_bytes, reading.total_bytes, framework, jax_version),
+        setting=limit_setting(plan_bytes + other_bytes, reading.total_bytes, framework, pool),
     )
 
 
-def limit_setting(need_bytes: int, card_bytes: int | None, framework: str | None, jax_version: str | None) -> str:
+def limit_setting(need_bytes: int, card_bytes: int | None, framework: str | None, pool: Pool) -> str:
     """The setting that gives a job what it needs, and leaves the rest of its card to others."""
     limit_bytes = int(need_bytes * HEADROOM) + _SPARE_BYTES
     limit_mib = math.ceil(limit_bytes / MIB)
@@ -76,8 +76,9 @@ def limit_setting(need_bytes: int, card_bytes: int | None, framework: str | None
     )
     if card_bytes:
         rounded_up = math.ceil(1000 * limit_bytes / card_bytes) / 1000
-        fraction = f"{min(rounded_up, _LARGEST_FRACTION):.3f}"
+        largest = max(_LARGEST_FRACTION, math.ceil(1000 * need_bytes / card_bytes) / 1000)
+        fraction = f"{min(rounded_up, largest, 1):.3f}"
     else:
         fraction = f"<{limit_mib:,} MiB divided by the card's memory>"
-    for_jax = fraction_advice(jax_version, fraction)
+    for_jax = pool.fraction_advice(fraction)
     return {JAX: for_jax, TENSORFLOW: for_tensorflow}.get(framework or "", f"{for_jax}, or {for_tensorflow}")

@@ -108,7 +108,8 @@ def memory_limit(explanation: Explanation, budget_bytes: int) -> Lever | None:
         return None
     allocated_bytes, temp_bytes = explanation.timeline.allocated_bytes, dump.assignment.bytes_by_kind()["temporary"]
     fixed_bytes = allocated_bytes - temp_bytes
-    free_bytes = dump.device_bytes * PERCENT_THAT_XLA_USES // 100 - fixed_bytes
+    pool_bytes = explanation.record.pool_limit_bytes or dump.device_bytes * PERCENT_THAT_XLA_USES // 100
+    free_bytes = pool_bytes - fixed_bytes
     if not fixed_bytes < budget_bytes < allocated_bytes or free_bytes <= 0:
         return None
     # Temporaries that are over the limit already have it lowered by the same proportion.

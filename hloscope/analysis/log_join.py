@@ -44,5 +44,5 @@ def _judge_with_plan(incident: Incident, explanation: Explanation) -> Failure:
         replace(incident, module=explanation.dump.name),
         plan_bytes=explanation.allocated_bytes,
         limit_bytes=explanation.record.pool_limit_bytes,
-        jax_version=explanation.record.versions.get("jax"),
+        pool=explanation.pool,
     )

@@ -8,6 +8,7 @@ from hloscope.analysis.oom_advice import remedy_for, split_of
 from hloscope.analysis.oom_verdict import verdict_of
 from hloscope.causes.from_log import LogFinding, findings_in
 from hloscope.frameworks.locator import is_library
+from hloscope.frameworks.pool import Pool
 from hloscope.model.hlo import Source
 from hloscope.model.log import Hint, Incident, LogBuffer
 from hloscope.model.units import format_bytes
@@ -60,7 +61,7 @@ def explain_hint(hint: Hint) -> LogWarning:
 
 
 def judge(
-    incident: Incident, *, plan_bytes: int | None = None, limit_bytes: int | None = None, jax_version: str | None = None
+    incident: Incident, *, plan_bytes: int | None = None, limit_bytes: int | None = None, pool: Pool | None = None
 ) -> Failure:
     """The options come from the failed module's dump, if there is one."""
     incident = replace(incident, sizes=_known_sizes(incident, plan_bytes, limit_bytes))
@@ -74,7 +75,7 @@ def judge(
         incident.module,
         tuple(buffers),
         f"{evidence} {split_of(incident) if has_causes else ''}".rstrip(),
-        remedy_for(verdict, incident, jax_version),
+        remedy_for(verdict, incident, pool or Pool()),
         tuple(findings_in(incident, buffers) if has_causes else ()),
         _innermost_user_line(incident.frames),
         "cut" in incident.marks,

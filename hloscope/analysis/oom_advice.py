@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hloscope.analysis.oom_verdict import BEYOND_ANY_DEVICE_BYTES
-from hloscope.frameworks.pool import fraction_advice
+from hloscope.frameworks.pool import Pool
 from hloscope.model.log import Incident
 from hloscope.model.units import format_bytes
 
@@ -86,6 +86,10 @@ _FRACTIONS = {
     "torch": "PJRT_ALLOCATOR_FRACTION",
     "tensorflow": "the memory_limit of the logical device",
 }
+_UNIFIED = (
+    "With TF_FORCE_UNIFIED_MEMORY=true and {fraction} above 1, unified memory lets a GPU spill into the host's RAM, at "
+    "a cost in speed."
+)
 _TO_HOST = {"elixir": "Nx.backend_transfer", "julia": "Array(x), then GC.gc()", "torch": ".cpu()"}
 _FLAGS = "run it again with {logging}XLA_FLAGS=--xla_dump_to=DIR, then `hloscope oom LOG --dump DIR`"
 _RUN = "put `{logging}hloscope run --` before your Python command"
@@ -117,24 +121,24 @@ def _donated_bytes(incident: Incident) -> int:
     return excess if excess > sizes["total"] / 100 else 0
 
 
-def remedy_for(verdict: str, incident: Incident, jax_version: str | None) -> str:
+def remedy_for(verdict: str, incident: Incident, pool: Pool) -> str:
     if incident.space == "vmem":
         return _on_chip(incident)
     if incident.space == "host":
         return _on_host(incident)
-    fraction = _FRACTIONS.get(incident.client) or fraction_advice(jax_version)
+    fraction = _FRACTIONS.get(incident.client) or pool.fraction_advice()
     if verdict == "program_too_large":
-        return _too_large(incident, fraction)
+        return _too_large(incident, pool)
     return {
         "single_tensor": _ABSURD if incident.needed_bytes > BEYOND_ANY_DEVICE_BYTES else _ONE_TENSOR,
         "device_already_full": _already_full(incident, fraction),
-        "fragmentation": _fragmented(incident),
+        "fragmentation": _fragmented(incident, pool),
         "autotuning": (
             "Set XLA_FLAGS=--xla_gpu_autotune_level=0, which skips the trial runs. The program itself may still be "
             f"too large. With that flag it compiles, so to find out, {_how_to_dump(incident)}."
         ),
         "outside_pool": _outside_pool(incident, fraction),
-        "unknown": _unknown(incident, fraction),
+        "unknown": _unknown(incident, fraction, pool),
     }[verdict]
 
 
@@ -164,7 +168,7 @@ def _on_host(incident: Incident) -> str:
     return _PINNED if "pinned" in incident.marks else _HOST
 
 
-def _too_large(incident: Incident, fraction: str) -> str:
+def _too_large(incident: Incident, pool: Pool) -> str:
     names_cause = f"To see the cause, {_how_to_dump(incident)}."
     if (incident.requested_bytes or 0) > BEYOND_ANY_DEVICE_BYTES and "sparse_core" not in incident.sizes:
         return f"{_ABSURD} {names_cause}"
@@ -172,7 +176,7 @@ def _too_large(incident: Incident, fraction: str) -> str:
         advice = "Memory grows with the square of the sequence's length, so fold a shorter one, or use a larger card."
     else:
         advice = _what_to_shrink(incident)
-    return " ".join(filter(None, (advice, _more_room(incident, fraction), names_cause)))
+    return " ".join(filter(None, (advice, _more_room(incident, pool), names_cause)))
 
 
 def _what_to_shrink(incident: Incident) -> str:
@@ -194,14 +198,31 @@ def _for_largest_part(incident: Incident, parts: dict[str, int]) -> str:
     return _SHRINK[most]
 
 
-def _more_room(incident: Incident, fraction: str) -> str:
+def _more_room(incident: Incident, pool: Pool) -> str:
     if _is_tpu(incident) or incident.client in ("tensorflow", "torch"):
         return ""
     if "unified" in incident.marks:
         return "Unified memory is on already, and the host had too little RAM for it."
+    if own := _FRACTIONS.get(incident.client):
+        return f"If the card has room beyond the pool, raise {own}. {_UNIFIED.format(fraction='that')}"
+    unified = _UNIFIED.format(fraction=pool.variable if pool.takes_whole_card else "a fraction")
+    return f"{_larger_pool(pool)} {unified}"
+
+
+def _larger_pool(pool: Pool) -> str:
+    """Where the pool grows by itself, setting any fraction below 1 would lower its limit."""
+    fraction = pool.fraction_advice()
+    if pool.takes_whole_card:
+        return "The pool may already take the whole card."
+    if pool.can_grow is False or pool.obstacles_to_growth:
+        return f"If the card has room beyond the pool, raise {fraction}."
+    if pool.can_grow and pool.settings is not None:
+        return f"Remove {fraction}, which caps a pool that could otherwise grow to the whole card."
+    if pool.can_grow:
+        return f"Leave {fraction} unset under either of its names, so that the pool may grow to the whole card."
     return (
-        f"If the card has room beyond the pool, raise {fraction}. Above 1, with TF_FORCE_UNIFIED_MEMORY=true, "
-        "unified memory lets a GPU spill into the host's RAM, at a cost in speed."
+        f"From JAX 0.12.1, leave {fraction} unset, so that the pool may grow to the whole card. Before 0.12.1, raise "
+        "it if the card has room beyond the pool."
     )
 
 
@@ -223,17 +244,24 @@ def _already_full(incident: Incident, fraction: str) -> str:
     )
 
 
-def _fragmented(incident: Incident) -> str:
+def _fragmented(incident: Incident, pool: Pool) -> str:
     advice = "Keep shapes the same from call to call, and make the large arrays first."
     if _is_tpu(incident):
         return advice
-    allocators = {
-        "jax": ", or try XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async",
-        "alphafold": ", or try XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async",
-        "tensorflow": ", or try TF_GPU_ALLOCATOR=cuda_malloc_async",
-        "": ", or try XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async (JAX) or TF_GPU_ALLOCATOR=cuda_malloc_async (TensorFlow)",
-    }
-    return f"{advice} Let the pool be preallocated{allocators.get(incident.client, '')}."
+    # The asynchronous allocator does not grow, so it would lower the limit of a pool that does.
+    for_jax = "XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async"
+    if pool.can_grow is None:
+        for_jax += " (only before JAX 0.12.1; from then on it lowers the limit)"
+    elif pool.can_grow and not pool.obstacles_to_growth:
+        for_jax = ""
+    for_tensorflow = "TF_GPU_ALLOCATOR=cuda_malloc_async"
+    allocator = {
+        "jax": for_jax,
+        "alphafold": for_jax,
+        "tensorflow": for_tensorflow,
+        "": for_jax and f"{for_jax} in JAX, or {for_tensorflow} in TensorFlow",
+    }.get(incident.client)
+    return f"{advice} Let the pool be preallocated{f', or try {allocator}' if allocator else ''}."
 
 
 def _outside_pool(incident: Incident, fraction: str) -> str:
@@ -243,12 +271,12 @@ def _outside_pool(incident: Incident, fraction: str) -> str:
     return f"Make the pool smaller, not larger, so that the driver and the libraries have room. {setting}"
 
 
-def _unknown(incident: Incident, fraction: str) -> str:
+def _unknown(incident: Incident, fraction: str, pool: Pool) -> str:
     collect = f"To collect the plan and the allocator's state, {_how_to_dump(incident, 'TF_CPP_MIN_LOG_LEVEL=0 ')}."
     if _is_tpu(incident):
         return f"Free arrays that are done with, or use a smaller batch. To see the plan, {_how_to_dump(incident)}."
     if "refused" in incident.marks:
         return f"{_SHARED_CARD.format(fraction=fraction)} {collect}"
     if incident.client == "alphafold":
-        return f"{_more_room(incident, fraction)} {collect}"
+        return f"{_more_room(incident, pool)} {collect}"
     return collect

@@ -71,7 +71,10 @@ def fit(
         raise HloscopeError("fit needs a dump, or a function and its arguments.")
     if not isinstance(subjects[0], (str, os.PathLike, Analysis)):
         return Fit(_search(subjects[0], subjects[1:], budget_bytes, card, batch_args))
-    return Fit(fit_dumps([as_analysis(subject, module)._explanation for subject in subjects], budget_bytes, card))
+    explanations = [as_analysis(subject, module)._explanation for subject in subjects]
+    if budget is None:  # a plan has the pool of the JAX version and the settings that its program ran with
+        budget_bytes = min(explanation.record.limit_bytes or budget_bytes for explanation in explanations)
+    return Fit(fit_dumps(explanations, budget_bytes, card))
 
 
 def _budget_bytes(budget: int | float | str | None) -> int:

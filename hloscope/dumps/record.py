@@ -125,7 +125,7 @@ def _names(run: Json, module: str) -> Any:
 
 def _record(run: Json, process: str) -> Record:
     readings = run.get("gpu", {})
-    reading = readings.get(process) or readings.get(".")
+    reading, settings = readings.get(process) or readings.get("."), run.get("pool_settings")
     return Record(
         versions={str(name): str(version) for name, version in run.get("versions", {}).items()},
         function=run.get("function") and str(run["function"]),
@@ -137,6 +137,7 @@ def _record(run: Json, process: str) -> Record:
         notes=tuple(map(str, run.get("notes", ()))),
         replicas=int(run.get("replicas", 1)),
         target=str(run["target"]) if run.get("target") else None,
+        pool_settings=None if settings is None else {str(name): str(value) for name, value in settings.items()},
     )
 
 
@@ -178,6 +179,7 @@ def record_json(record: Record) -> Json:
         "notes": list(record.notes),
         "replicas": record.replicas,
         **({"target": record.target} if record.target else {}),
+        **({} if record.pool_settings is None else {"pool_settings": dict(record.pool_settings)}),
         **({"argument_names": dict(record.argument_names)} if record.argument_names else {}),
     }
 

@@ -47,7 +47,6 @@ class Device:
         return int(self.memory_gib * GIB) if self.memory_gib else None
 
 
-# Of the devices that a description's words match, the first counts, so a variant stands before its plain name.
 DEVICES = (
     Device("b200", 178.35, 1113, 2225, 7672, 64, 37, Chip("NVIDIA B200", (10, 0), 148, 1.965, 126.5)),
     Device("gh200", 95, 495, 989, 4023, 450, 67, Chip("NVIDIA GH200 480GB", (9, 0), 132, 1.98, 60)),
@@ -72,12 +71,25 @@ DEVICES = (
 PERCENT_THAT_XLA_USES = 80
 """Of a GPU's memory, unless it is told the pool's size, as JAX tells it on a real card."""
 OTHER_NAMES = {"h100-sxm": "h100", "h100-80gb": "h100", "a100-40gb": "a100", "v100-16gb": "v100"}
+_MAKERS_WORDS = {"nvidia", "tesla", "geforce", "rtx", "tpu"}
 
 
 def find_device(description: str) -> Device | None:
-    """By the words of a name such as "NVIDIA A100-SXM4-80GB"."""
-    words = {*re.split(r"[^a-z0-9]+", description.lower()), "tpu", "rtx"}
-    return next((device for device in DEVICES if words.issuperset(device.name.split("-"))), None)
+    """By the words of a name such as "NVIDIA A100-SXM4-80GB".
+
+    A word that the listed card does not have, such as NVL, MIG or Laptop, makes it another device, with other memory.
+    """
+    words = _words(description) | _MAKERS_WORDS
+    return next((device for device in DEVICES if _words(device.name) <= words <= _every_word(device)), None)
+
+
+def _every_word(device: Device) -> set[str]:
+    others = [other for other, plain in OTHER_NAMES.items() if plain == device.name]
+    return _words(" ".join([device.name, *others, device.chip.description if device.chip else ""])) | _MAKERS_WORDS
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z0-9]+", name.lower()))
 
 
 def device_named(name: str) -> Device:

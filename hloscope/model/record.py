@@ -39,6 +39,8 @@ class Record:
     """By parameter number, where the process knew better names than the dump has, as for TensorFlow's variables."""
     target: str | None = None
     """The name of the absent device that the module was compiled for. Its figures are then planned, not read."""
+    pool_settings: Mapping[str, str] | None = None
+    """The variables and XLA flags that size JAX's pool, as the process had them. None if they were not recorded."""
 
     @property
     def pool_limit_bytes(self) -> int | None:

@@ -26,3 +26,5 @@ class Target:
     """None for a GPU's own spec that is not in the table."""
     has_count: bool = True
     """False if the name gives no count, as in "h100": `count` is then 1, and a sharded program may take its own."""
+    card_bytes: int | None = None
+    """A GPU's whole memory, of which the pool is a share."""

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator, Mapping
 
 from hloscope.frameworks.base import JAX
-from hloscope.frameworks.pool import FRACTION, OLD_FRACTION, fraction_variable
+from hloscope.frameworks.pool import FRACTION, OLD_FRACTION, Pool
 from hloscope.model.errors import HloscopeError
 from hloscope.model.targets import Target
 from hloscope.runtime import tpu
@@ -24,6 +24,12 @@ def dropped_flags_note(base: Mapping[str, str]) -> str | None:
     if not dropped:
         return None
     return f"left out of XLA_FLAGS, so that the dump is whole: {', '.join(dropped)}. To dump less, use --module."
+
+
+def pool_here() -> Pool:
+    """The pool that a program would get if it were started from this process."""
+    with _readable_flags():
+        return Pool(_installed_jaxlib(), flags.pool_settings(os.environ))
 
 
 def dump_environment(
@@ -92,7 +98,7 @@ def _share_of_card(limit_bytes: int) -> float | None:
 def _fraction_variables(base: Mapping[str, str], fraction: float) -> dict[str, str]:
     """For a process that the agent does not reach. The user's own name is kept, and JAX takes "" for unset."""
     users = [name for name in (FRACTION, OLD_FRACTION) if base.get(name)]
-    name = users[0] if users else fraction_variable(_installed_jaxlib()) or OLD_FRACTION
+    name = users[0] if users else Pool(_installed_jaxlib()).variable or OLD_FRACTION
     return dict.fromkeys(users, "") | {name: f"{fraction:.6f}"}
 
 

@@ -22,6 +22,7 @@ from hloscope.model.targets import Target
 from hloscope.runtime.agent import gpu
 from hloscope.runtime.argument_names import RECENTLY_TRACED, Leaf, leaf_names, variable_names
 from hloscope.runtime.compiling import compile
+from hloscope.runtime.environment import pool_here
 from hloscope.runtime.subject import FunctionSubject
 from hloscope.runtime.threads import PROCESS_MODES, outside_blocks
 
@@ -77,5 +78,5 @@ def _explain(choice: Choice, record: Record, leaves: Mapping[str, Leaf], *, devi
         record, versions=versions, function=function_name(dump.name), gpu=GpuReading(**reading) if reading else None
     )
     names = leaf_names(dump, leaves) if leaves else variable_names(dump, list(RECENTLY_TRACED))
-    record = replace(record, argument_names=names)
+    record = replace(record, argument_names=names, pool_settings=pool_here().settings)
     return with_quotes(explain(dump, record, notes=choice.notes, siblings=choice.siblings), choice.files.directory)

@@ -169,9 +169,16 @@ def _entry(job: Job, folder: str, outcome: Outcome, reports: Reports, dump: Dump
         "versions": {name: v for report in reports.values() for name, v in report["versions"].items()},
         "gpu": {process: report["gpu"] for process, report in reports.items() if report.get("gpu")},
         "limit_bytes": job.limit_bytes,
+        "pool_settings": None if job.limit_bytes else _pool_settings(reports),
         "replicas": 1 if _holds_every_replica(dump, replicas) else replicas,
         "notes": notes,
     }
+
+
+def _pool_settings(reports: Reports) -> dict[str, str] | None:
+    """A script often sets them itself, and then a launcher's own process lacks them."""
+    found: list[dict[str, str]] = [report["pool_settings"] for report in reports.values()]
+    return max(found, key=len, default=None)
 
 
 def _names(files: ModuleFiles, reports: Reports, dump: Dump) -> Json:

@@ -23,7 +23,7 @@ from hloscope.parse.respelling import in_older_spelling, with_name, with_op_type
 from hloscope.runtime.compiling import compile
 from hloscope.runtime.hlo_text import HloSubject, process_for
 from hloscope.runtime.subject import AS_IT_IS, Options
-from hloscope.runtime.targets import target_named
+from hloscope.runtime.targets import as_run, target_named
 
 # What JAX lowers linear algebra and Python callbacks to on a CPU: lapack_spotrf_ffi, xla_ffi_python_cpu_callback
 _CPU_ONLY_CALL = re.compile(r"lapack_|blas_|ducc_|cpu_|__onednn|\w+_cpu_callback")
@@ -51,7 +51,8 @@ def plan_dump(
     text = read_text(files.files[BEFORE])
     module = parse_module(text, str(files.files[BEFORE]))
     _check_custom_calls(module, target)
-    target, notes = _with_devices_for(module, target)
+    record = record or read_record(files.directory, files.number)
+    target, notes = _with_devices_for(module, as_run(target, record))
     # XLA prints the arguments' shapes in every header, and anonymising drops them.
     doubts = (_SHARDING_IN_BUNDLE,) if module.partitions > 1 and module.attributes.argument_shapes is None else ()
     subject = HloSubject(in_older_spelling(text, module), process_for(target), replicas=module.attributes.replicas)
@@ -65,7 +66,7 @@ def plan_dump(
     os.makedirs(into, exist_ok=True)
     stem = f"module_{files.number or 0:04}." + re.sub(r"[^\w.-]", "_", module.name, flags=re.ASCII)[:_LONGEST_NAME]
     write_together({os.path.join(into, stem + stage): content for stage, content in contents.items()})
-    record = planned_record(record or read_record(files.directory, files.number), target, backend_of(files))
+    record = planned_record(record, target, backend_of(files))
     record = replace(record, notes=(*record.notes, *notes, *doubts, *compiled.notes))
     save_run(into, {"folder": ".", **record_json(record)})
     planned = choose_module(into).files

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
 import os
 import re
+from dataclasses import replace
 
-from hloscope.frameworks.pool import FRACTION, OLD_FRACTION
+from hloscope.frameworks.pool import Pool
 from hloscope.model.devices import DEVICES, OTHER_NAMES, Device, choices, find_device
 from hloscope.model.errors import HloscopeError
+from hloscope.model.record import Record
 from hloscope.model.targets import Target
-from hloscope.model.units import MIB
-from hloscope.parse.target import gpu_spec_fields, parse_target
+from hloscope.parse.target import gpu_spec_fields, parse_device, parse_target
+from hloscope.runtime.environment import pool_here
 from hloscope.runtime.gpu_spec import fields_of, spec_text
 
 _NAME = re.compile(r"(?P<device>tpu-.+?|.+?)(?:(?:x|(?<=[4ep])-)(?P<count>\d{1,9}))?")
-_DEFAULT_FRACTION = 0.75
-"""The share of a GPU's memory that JAX takes as its pool."""
-_PAGE_BYTES = 2 * MIB
-"""A pool is rounded up to whole pages."""
 _LONGEST_SPEC = 100_000
 """Characters. A real one has about 5,000."""
 _MOST_DEVICES = 16384
@@ -48,9 +44,9 @@ def _from_table(name: str, device: Device, digits: str | None) -> Target:
         raise HloscopeError(f"The count in {name!r} must be from 1 to {_MOST_DEVICES:,}.")
     if device.chip is None:
         return Target(name, "tpu", count, tpu_topology(device, count), memory_bytes, device, has_count=bool(digits))
-    pool_bytes = _pool_bytes(memory_bytes)
+    pool_bytes = pool_here().limit_bytes(memory_bytes)
     spec = spec_text(fields_of(device, device.chip), device.chip.description, pool_bytes)
-    return Target(name, "gpu", count, spec, pool_bytes, device, has_count=bool(digits))
+    return Target(name, "gpu", count, spec, pool_bytes, device, has_count=bool(digits), card_bytes=memory_bytes)
 
 
 def _from_file(path: str) -> Target:
@@ -61,25 +57,24 @@ def _from_file(path: str) -> Target:
         raise HloscopeError(
             f"{path} does not describe an NVIDIA GPU. Give the gpu_target_config.pbtxt of a dump that was made on one."
         )
-    pool_bytes = _pool_bytes(memory_bytes)
+    pool_bytes = pool_here().limit_bytes(memory_bytes)
     spec = spec_text(fields, description or "", pool_bytes)
-    return Target(path, "gpu", 1, spec, pool_bytes, find_device(description or ""), has_count=False)
+    device = parse_device(text) if find_device(description or "") else None  # a slice may bear its card's name
+    return Target(path, "gpu", 1, spec, pool_bytes, device, has_count=False, card_bytes=memory_bytes)
 
 
-def _pool_bytes(memory_bytes: int) -> int:
-    return math.ceil(memory_bytes * _fraction() / _PAGE_BYTES) * _PAGE_BYTES
+def as_run(target: Target, record: Record) -> Target:
+    """The target, with the pool of the JAX version and the settings that a capture recorded.
 
-
-def _fraction() -> float:
-    """The environment counts, since the same setting would size the pool of a real run."""
-    variable = next((name for name in (FRACTION, OLD_FRACTION) if os.environ.get(name)), None)
-    if variable is None:
-        return _DEFAULT_FRACTION
-    value = os.environ[variable]
-    with contextlib.suppress(ValueError):
-        if float(value) > 0:
-            return min(float(value), 1)
-    raise HloscopeError(f"{variable} is {value!r}, but it must be a share of the GPU's memory, such as 0.9.")
+    Settings in this process's environment come first, so that a user can ask what another fraction would do.
+    """
+    if target.card_bytes is None or "jax" not in record.versions:
+        return target
+    pool_bytes = Pool(record.versions["jax"], pool_here().settings or record.pool_settings).limit_bytes(
+        target.card_bytes
+    )
+    spec = spec_text(gpu_spec_fields(target.spec), parse_target(target.spec)[0] or "", pool_bytes)
+    return replace(target, spec=spec, pool_bytes=pool_bytes)
 
 
 def tpu_topology(device: Device, count: int) -> str:

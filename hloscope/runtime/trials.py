@@ -32,7 +32,6 @@ _LONGEST_REASON = 200  # it must fit a cell of the table
 _GRAPH_MODE_STEPS = 3  # its peak varies with the order in which threads take the ops
 DISABLED_PASSES, _ONLY_ENABLED = "xla_disable_hlo_passes", "xla_enable_hlo_passes_only"
 _SLOP_FACTOR = "xla_gpu_memory_limit_slop_factor"
-_SLOP_BASE_SHARE = 0.8  # of the device's memory: XLA takes the percentage of this, less the arguments and outputs
 _DEFAULT_SLOP_PERCENT = 95
 _TEMPORARIES_KEPT = 0.5  # a limit far enough below the need that XLA rematerialises, and one that it can often reach
 # name, backend, option, value, the trial that it is
@@ -178,10 +177,10 @@ def _donation(subject: Subject, baseline: Explanation) -> _Attempt:
 
 
 def _rematerialisation(baseline: Explanation, target: Target) -> _Attempt:
-    """XLA recomputes values until the temporaries are within a limit, which this option gives as a percentage."""
+    """XLA recomputes values until the temporaries are within a percentage of what the pool has left for them."""
     assignment = baseline.dump.assignment
     temporary_bytes = assignment.bytes_by_kind()["temporary"] if assignment else 0
-    room_bytes = _SLOP_BASE_SHARE * target.pool_bytes - (baseline.timeline.allocated_bytes - temporary_bytes)
+    room_bytes = target.pool_bytes - (baseline.timeline.allocated_bytes - temporary_bytes)
     percent = int(100 * _TEMPORARIES_KEPT * temporary_bytes / room_bytes) if room_bytes > 0 else 0
     percent = min(percent, _DEFAULT_SLOP_PERCENT - 1)
     options = Options({_SLOP_FACTOR: percent})

@@ -21,6 +21,19 @@ LIMITING = frozenset(
     }
 )
 """These can leave a dump without some modules, without files that are read, or without source lines."""
+POOL_POLICY = "--xla_gpu_memory_fraction_policy"
+_POOL_FLAGS = (
+    POOL_POLICY,
+    "--xla_gpu_enable_allocator_spatial_partitioning",
+    "--xla_gpu_enable_nccl_user_buffers_in_default_space",
+)
+_POOL_VARIABLES = (
+    "XLA_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_ALLOCATOR",
+    "XLA_PYTHON_CLIENT_PREALLOCATE",
+    "TF_FORCE_UNIFIED_MEMORY",
+)
 
 
 class UnreadableFlagsError(Exception):
@@ -36,6 +49,13 @@ def flag(name: str, value: str) -> str:
 
 def names_in(environment: Mapping[str, str], variable: str) -> list[str]:
     return [found[1] for found in _split(environment, variable)[0]]
+
+
+def pool_settings(environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables and the XLA flags that size JAX's pool, where they are set. A flag with no value is "true"."""
+    given = (found[0].strip().partition("=") for found in _split(environment, "XLA_FLAGS")[0])
+    flags = {name: value.strip("\"'") if equals else "true" for name, equals, value in given if name in _POOL_FLAGS}
+    return {**{name: environment[name] for name in _POOL_VARIABLES if environment.get(name)}, **flags}
 
 
 def with_flags(

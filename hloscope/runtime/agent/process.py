@@ -53,6 +53,8 @@ class _Agent:
             os.environ.update(flags.for_dumping(os.environ, self._folder, self._settings.get("module_re")))
         else:
             os.environ.update(flags.for_measuring(os.environ))
+        if self._settings.get("memory_fraction"):  # the flag would overrule the imitated card's size
+            os.environ["XLA_FLAGS"] = flags.with_flags(os.environ, "XLA_FLAGS", [], [flags.POOL_POLICY])
 
     def _attempt(self, action: Callable[[], None]) -> None:
         try:
@@ -95,7 +97,9 @@ class _Agent:
             def options(*args: Any, **kwargs: Any) -> Any:
                 for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
                     os.environ.pop(name, None)
-                return {**original(*args, **kwargs), "memory_fraction": self._settings["memory_fraction"]}
+                given = original(*args, **kwargs)
+                given.pop("memory_fraction_policy", None)  # from jaxlib 0.12.1 it would let the pool grow
+                return {**given, "memory_fraction": self._settings["memory_fraction"]}
 
             return options
 
@@ -235,6 +239,7 @@ class _Agent:
             self._report["gpu"] = reading(
                 "jax" if compiled_by_jax else "tensorflow" if "tensorflow" in sys.modules else "jax"
             )
+        self._report["pool_settings"] = flags.pool_settings(os.environ)
         name = f"{REPORT_PREFIX}{self._mode}-{os.path.basename(self._folder)}.json"
         os.makedirs(self._settings["folder"], exist_ok=True)
         with open(os.path.join(self._settings["folder"], name), "w") as stream:
