@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from hloscope.analysis.background import Study
 from hloscope.analysis.clusters import split_step_note
+from hloscope.analysis.ending import doubt_about_run
 from hloscope.analysis.footprint import Footprint, account
 from hloscope.analysis.notes import notes_on
 from hloscope.attribution.arguments import Arguments, classify_arguments
@@ -16,6 +18,8 @@ from hloscope.attribution.origins import Attribution
 from hloscope.attribution.roles import Roles
 from hloscope.causes.diagnose import Diagnosis, diagnose
 from hloscope.causes.evidence import MIN_SHARE, Evidence
+from hloscope.dumps.loops import PythonLoops
+from hloscope.dumps.source_text import SourceText
 from hloscope.eager.sides import eager_sides
 from hloscope.eager.verdict import verdict
 from hloscope.frameworks.base import Framework
@@ -24,6 +28,7 @@ from hloscope.frameworks.identify import identify
 from hloscope.frameworks.locator import Locator
 from hloscope.frameworks.names import short_module_name
 from hloscope.frameworks.pool import Pool
+from hloscope.memory.flow import Buffer
 from hloscope.memory.live_ranges import compute_live_ranges
 from hloscope.memory.timeline import Timeline, build_timeline, padding_bytes
 from hloscope.model.dump import Dump
@@ -70,6 +75,11 @@ class Explanation:
     @property
     def timeline(self) -> Timeline:
         return self.attribution.timeline
+
+    def op_name(self, buffer: Buffer) -> str:
+        """The name of the op that makes the buffer, for people: its layers have their own names."""
+        op_name = self.attribution.op_name(buffer)
+        return self.layers.with_real_names(op_name) if self.layers else op_name
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -120,7 +130,12 @@ class Explanation:
         # How much eager mode pads is unknown, so a verdict must hold whether it pads as much or not at all.
         sizes = (self.allocated_bytes, self.allocated_bytes - self.unestimated_padding_bytes)
         padded, unpadded = (verdict(size_bytes, self.eager.summary) for size_bytes in sizes)
-        return None if unpadded == "not_inflated" != padded else unpadded
+        return None if unpadded == "not_inflated" and (padded != unpadded or self.doubt_about_run) else unpadded
+
+    @property
+    def doubt_about_run(self) -> str | None:
+        """With one, what is wrong with the module is still said, but it gets no all-clear."""
+        return doubt_about_run(self.dump, self.record)
 
     @property
     def is_inflated(self) -> bool:
@@ -163,10 +178,21 @@ def explain(
     find_eager = cache(lambda: eager_sides(dump, record, framework, elsewhere.estimate() if elsewhere else None))
     diagnosis = Diagnosis((), (), {})
     if attribution and roles and layers and dump.optimised:
-        diagnosis = diagnose(Evidence(attribution.timeline, attribution, roles, layers, dump.backend, find_eager))
+        loops = PythonLoops(SourceText(os.path.dirname(dump.path), None, record.quotes), record.loops)
+        diagnosis = diagnose(
+            Evidence(attribution.timeline, attribution, roles, layers, dump.backend, find_eager, loops.around)
+        )
+        record = replace(record, loops=loops.answers)
     sides = find_eager()
     split_step = split_step_note(dump.name, siblings)
-    every_note = [split_step, *notes, *record.notes, *dump.notes, *notes_on(dump, record, framework, sides, diagnosis)]
+    every_note = [
+        split_step,
+        doubt_about_run(dump, record),
+        *notes,
+        *record.notes,
+        *dump.notes,
+        *notes_on(dump, record, framework, sides, diagnosis),
+    ]
     return Explanation(
         dump=dump,
         record=record,

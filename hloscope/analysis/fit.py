@@ -146,7 +146,7 @@ def fits_budget(explanation: Explanation, budget_bytes: int) -> bool | None:
 
 
 def what_is_not_counted(explanation: Explanation) -> list[str]:
-    notes = [explanation.split_step] if explanation.split_step else []
+    notes = list(filter(None, [explanation.split_step, explanation.doubt_about_run]))
     for color, size_bytes in explanation.unknown_spaces.items():
         notes.append(f"{format_bytes(size_bytes)} lie in memory space {color}, which may be on the device too.")
     return notes

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterable
 
 from hloscope.analysis.explanation import Explanation
-from hloscope.attribution.origins import Attribution
 from hloscope.attribution.roles import Roles
 from hloscope.frameworks.names import op_family, scope_path
 from hloscope.memory.flow import Buffer
@@ -19,7 +18,7 @@ from hloscope.model.roles import BREAKDOWNS, Role
 
 def describe(explanation: Explanation, buffer: Buffer, size_bytes: int) -> LiveBuffer:
     attribution, value = explanation.attribution, buffer.value
-    source, op_name = attribution.source(buffer), attribution.op_name(buffer)
+    source, op_name = attribution.source(buffer), explanation.op_name(buffer)
     cause = explanation.diagnosis.cause_of(buffer)
     role = explanation.roles.of(buffer).value if explanation.roles else None
     return LiveBuffer(value.name, size_bytes, value.shape.text, source, buffer.allocation.kind, op_name, cause, role)
@@ -72,16 +71,17 @@ def _label(explanation: Explanation, buffer: Buffer, by: str, depth: int | None)
         return explanation.roles.of(buffer).value
     if by == "layer" and explanation.layers:
         return "/".join(explanation.layers.of(buffer)[:depth]) or "(no layer)"
-    return _place(explanation.attribution, buffer, by)
+    return _place(explanation, buffer, by)
 
 
-def _place(attribution: Attribution, buffer: Buffer, by: str) -> str:
+def _place(explanation: Explanation, buffer: Buffer, by: str) -> str:
+    attribution = explanation.attribution
     if buffer.allocation.kind in ("argument", "constant"):
         return f"({buffer.allocation.kind}s)"
     if by == "source":
         return str(attribution.source(buffer) or "(no source line)")
     if by == "scope":
-        return "/".join(scope_path(attribution.op_name(buffer))[:-1]) or "(top level)"
+        return "/".join(scope_path(explanation.op_name(buffer))[:-1]) or "(top level)"
     return attribution.region_of(buffer) or "(top level)"
 
 

@@ -8,15 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from hloscope.analysis.ending import is_single_op
 from hloscope.analysis.explanation import Explanation
 from hloscope.causes.known import recompiled as recompiled_cause
-from hloscope.frameworks.names import function_name, is_named_after, short_module_name
-from hloscope.model.hlo import Module
+from hloscope.frameworks.names import short_module_name
 
 _MANY_SHAPES = 3
 """Two are usual: a full batch and the last one."""
-_MOST_OPS_OF_A_HELPER = 8
-"""The framework's own functions lower to fewer ops than this."""
 
 
 class Row(NamedTuple):
@@ -71,7 +69,7 @@ def summarise(explanation: Explanation) -> Row:
         peak_bytes=explanation.peak_bytes,
         verdict=explanation.verdict,
         arguments=" ".join(shape.text for shape in dump.arguments),
-        is_helper=_is_single_op(dump.unoptimised or dump.optimised),
+        is_helper=is_single_op(dump.unoptimised or dump.optimised),
         best_cause=explanation.findings[0].cause if explanation.findings else None,
         target=explanation.record.target,
         error=_why_unmeasured(explanation),
@@ -95,19 +93,6 @@ def _why_unmeasured(explanation: Explanation) -> str | None:
     return (
         f"It may need more: hloscope does not know whether memory space {colors} is on the device." if colors else None
     )
-
-
-def _is_single_op(module: Module | None) -> bool:
-    """Whether the function is one of the framework's own, whose frames never show in a stack."""
-    if module is None:
-        return True
-    ops = [i.op_name for i in module.entry.instructions.values() if i.opcode != "parameter" and i.op_name]
-    if not ops or len(ops) >= _MOST_OPS_OF_A_HELPER:
-        return not ops
-    function = function_name(module.name).strip("_")
-    if module.frames:
-        return all(frame.function.rpartition(".")[2].strip("<>_") != function for frame in module.frames.values())
-    return any(is_named_after(function, op) for op in ops)
 
 
 def distinct(rows: Sequence[Row]) -> list[tuple[Row, int]]:

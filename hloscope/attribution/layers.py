@@ -14,6 +14,9 @@ from typing import NamedTuple
 from hloscope.attribution.origins import Attribution
 from hloscope.attribution.roles import Roles
 from hloscope.frameworks.layer_names import is_layer_call, weight_keys
+from hloscope.frameworks.libraries import KERAS, library_of
+from hloscope.frameworks.names import op_family
+from hloscope.frameworks.scope_counters import prefixes, scopes_show_counters, variables_show_counters, without_counter
 from hloscope.memory.flow import Buffer
 from hloscope.model.hlo import Frame, Instruction
 from hloscope.model.roles import Layer, LayerPath, Role
@@ -35,8 +38,13 @@ class Layers:
         self._attribution, self._roles, self._arguments = attribution, roles, roles.arguments
         self._timeline = attribution.timeline
         self._schedule = attribution.timeline.schedule
+        self._real_paths: dict[LayerPath, LayerPath] = {}
 
     def of(self, buffer: Buffer) -> LayerPath:
+        return self.real_path(self.call_of(buffer))
+
+    def call_of(self, buffer: Buffer) -> LayerPath:
+        """The scopes as the dump has them. In TensorFlow, each call of a shared layer has its own."""
         if buffer.allocation.parameter is not None and buffer.start == 0:
             number = buffer.allocation.parameter
             return self._of_weights.get(self._arguments.weight_of_state.get(number, number), ())
@@ -44,6 +52,56 @@ class Layers:
             return self._schedule.framework.layers(self._attribution.op_name(buffer))
         place = self._places.get(self._attribution.maker(buffer))
         return place.path if place else ()
+
+    def real_path(self, scopes: LayerPath) -> LayerPath:
+        """The layers' own names, without the counters that TensorFlow adds to make each scope unique."""
+        if not scopes or not self._schedule.framework.has_unique_op_names:
+            return scopes
+        if self._counts_every_scope:
+            return tuple(map(without_counter, scopes))
+        if scopes not in self._real_paths:
+            parent = self.real_path(scopes[:-1])
+            own, earlier = (*parent, scopes[-1]), (*parent, without_counter(scopes[-1]))
+            is_repeat = own != earlier and own not in self._reading_first and self._does_the_work_of(scopes, earlier)
+            self._real_paths[scopes] = earlier if is_repeat else own
+        return self._real_paths[scopes]
+
+    def _does_the_work_of(self, scopes: LayerPath, layer: LayerPath) -> bool:
+        """A layer's second call has the ops that read its weights, although it is the first to read none."""
+        return any(
+            ((*scopes, *path[len(layer) :]), op_family(self._arguments.first_readers[number])) in self._ops
+            for number, path in self._by_scope.items()
+            if path[: len(layer)] == layer
+        )
+
+    def with_real_names(self, op_name: str) -> str:
+        """The op's name, with each layer's own name in place of its scope."""
+        if not self._schedule.framework.has_unique_op_names:
+            return op_name
+        scopes, parts, at = self._schedule.framework.layers(op_name), op_name.split("/"), 0
+        for scope, name in zip(scopes, self.real_path(scopes), strict=True):
+            if scope in parts[at:]:
+                at = parts.index(scope, at) + 1
+                parts[at - 1] = name
+        return "/".join(parts)
+
+    @cached_property
+    def _counts_every_scope(self) -> bool:
+        names = self._arguments.names
+        weights = [(scopes, weight_keys(names.get(number, ""))[:-1]) for number, scopes in self._by_scope.items()]
+        if (shown := variables_show_counters(weights)) is not None:
+            return shown
+        return scopes_show_counters(self._by_scope.values()) and library_of(self._schedule.module) == KERAS
+
+    @cached_property
+    def _ops(self) -> set[tuple[LayerPath, str]]:
+        module = self._attribution.locator.unoptimised or self._schedule.module
+        names = {instruction.op_name for instruction in module.instructions()} if module else set()
+        return {(self._schedule.framework.layers(name), op_family(name)) for name in names}
+
+    @cached_property
+    def _reading_first(self) -> set[LayerPath]:
+        return prefixes(list(map(self._schedule.framework.layers, self._arguments.first_readers.values())))
 
     def tree(self, name: str) -> Layer:
         """Of the peak."""

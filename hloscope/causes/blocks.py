@@ -33,6 +33,15 @@ class Call(NamedTuple):
     lines: list[Source]
     """Where it is called."""
     values: list[Buffer]
+    may_be_whole_model: bool
+    """Its source is not at hand, so what repeats may be a loop inside it."""
+
+
+class Loop(NamedTuple):
+    """A Python loop whose body holds the layers, with no function for a block."""
+
+    line: Source
+    trips: int
 
 
 class Blocks(NamedTuple):
@@ -44,20 +53,51 @@ class Blocks(NamedTuple):
     """One step in each block, in order. Empty where no blocks were found."""
     outside: set[Buffer]
     """Saved values that are known to be made between the blocks."""
+    loop: Loop | None
 
 
 def find_blocks(evidence: Evidence, saved: list[Buffer]) -> Blocks:
     saved = sorted(saved, key=lambda buffer: buffer.start)
     in_layer = _repeated_layers(evidence, saved)
     stacks = {buffer: _stack(evidence, buffer) for buffer in saved}
-    calls = _repeated_calls(stacks, in_layer)
+    repeating = _repeating_functions(stacks, in_layer)
+    own_loops = {function: _own_loop(evidence, function, values, stacks) for function, values in repeating.items()}
+    whole = {
+        f for f, loop in own_loops.items() if loop or (loop is None and _is_root_module(evidence, f, repeating[f]))
+    }
+    calls = _repeated_calls(stacks, {f: loop is None for f, loop in own_loops.items() if f not in whole})
     outside = _outside(calls, stacks)
     if in_layer:
         starts = _layer_starts({buffer: path for buffer, path in in_layer.items() if buffer not in outside})
     else:
         starts = sorted(step for call in calls for step in _call_starts(call.function, call.values, stacks))
     named = [call for call in calls if total_bytes(call.values) >= _LEAST_NAMED_SHARE * total_bytes(saved)]
-    return Blocks(named, list(dict.fromkeys(path[-1] for path in in_layer.values())), starts, outside)
+    layers = list(dict.fromkeys(evidence.layers.real_path(path)[-1] for path in in_layer.values()))
+    loops = [
+        Loop(Source(function.file, line), len(_call_starts(function, repeating[function], stacks)))
+        for function, line in own_loops.items()
+        if line and total_bytes(repeating[function]) >= _LEAST_COVER * total_bytes(saved)
+    ]
+    return Blocks(named, layers, starts, outside, loops[0] if loops and not calls and not layers else None)
+
+
+def _own_loop(
+    evidence: Evidence, function: Function, values: list[Buffer], stacks: dict[Buffer, tuple[Frame, ...]]
+) -> int | None:
+    """The line of the function's own loop, if it repeats its first and last op by looping: 0 if not, None if unknown.
+
+    Such a function may be the whole model. A checkpoint around that saves nothing, since its backward pass starts at
+    once, and needs every value again.
+    """
+    ends = (Source(function.file, _site(function, stacks[buffer])[0]) for buffer in (values[0], values[-1]))
+    first, last = map(evidence.loop_around, ends)
+    return last and first
+
+
+def _is_root_module(evidence: Evidence, function: Function, values: list[Buffer]) -> bool:
+    """Flax linen names the outermost scope after the model's class."""
+    roots = {evidence.layers.call_of(buffer)[:1] for buffer in values} - {()}
+    return roots == {tuple(function.name.split(".")[-2:-1])}
 
 
 def _outside(calls: list[Call], stacks: dict[Buffer, tuple[Frame, ...]]) -> set[Buffer]:
@@ -77,7 +117,7 @@ def _stack(evidence: Evidence, buffer: Buffer) -> tuple[Frame, ...]:
 
 def _repeated_layers(evidence: Evidence, saved: list[Buffer]) -> dict[Buffer, LayerPath]:
     """The outermost layer around each value that has layers inside it, and a sibling that differs only in a number."""
-    paths = {buffer: evidence.layers.of(buffer) for buffer in saved}
+    paths = {buffer: evidence.layers.call_of(buffer) for buffer in saved}
     repeated = _with_like_siblings(set(paths.values()))
     found = {}
     for buffer, path in paths.items():
@@ -102,15 +142,14 @@ def _layer_starts(in_layer: dict[Buffer, LayerPath]) -> list[int]:
     return [list(run)[-1].start for _, run in groupby(anchors, in_layer.__getitem__)]
 
 
-def _repeated_calls(stacks: dict[Buffer, tuple[Frame, ...]], in_layer: dict[Buffer, LayerPath]) -> list[Call]:
-    """Each value goes to the outermost repeated function around it."""
-    repeated = _repeated_functions(stacks, in_layer)
+def _repeated_calls(stacks: dict[Buffer, tuple[Frame, ...]], repeated: dict[Function, bool]) -> list[Call]:
+    """Each value goes to the outermost repeated function around it. `repeated` says which may be the whole model."""
     calls: dict[Function, Call] = {}
     for buffer, stack in stacks.items():
         # The outermost frame is what was compiled, or its caller.
         if depth := next((at for at, frame in enumerate(stack) if at and _function(frame) in repeated), None):
             function = _function(stack[depth])
-            call = calls.setdefault(function, Call(function, [], []))
+            call = calls.setdefault(function, Call(function, [], [], repeated[function]))
             call.values.append(buffer)
             if stack[depth - 1].source not in call.lines:
                 call.lines.append(stack[depth - 1].source)
@@ -119,18 +158,20 @@ def _repeated_calls(stacks: dict[Buffer, tuple[Frame, ...]], in_layer: dict[Buff
     return sorted(calls.values(), key=lambda call: -total_bytes(call.values))
 
 
-def _repeated_functions(stacks: dict[Buffer, tuple[Frame, ...]], in_layer: dict[Buffer, LayerPath]) -> set[Function]:
+def _repeating_functions(
+    stacks: dict[Buffer, tuple[Frame, ...]], in_layer: dict[Buffer, LayerPath]
+) -> dict[Function, list[Buffer]]:
     beneath: dict[Function, list[Buffer]] = {}
     for buffer, stack in stacks.items():
         for function in dict.fromkeys(map(_function, stack)):
             beneath.setdefault(function, []).append(buffer)
-    return {function for function, values in beneath.items() if _is_a_block(function, values, stacks, in_layer)}
+    return {function: values for function, values in beneath.items() if _repeats(function, values, stacks, in_layer)}
 
 
-def _is_a_block(
+def _repeats(
     function: Function, values: list[Buffer], stacks: dict[Buffer, tuple[Frame, ...]], in_layer: dict[Buffer, LayerPath]
 ) -> bool:
-    """A stack has no count of calls. But only a function that is called again comes back to its first and last op."""
+    """A stack has no count of calls. But a function comes back to its first and last op only by a call or a loop."""
     sites = [site for site, _ in groupby(_site(function, stacks[buffer]) for buffer in values)]
     # The last block may save one value more, for what follows it.
     if sites.count(sites[0]) < 2 or (sites.count(sites[-1]) < 2 and values[-1] not in in_layer):

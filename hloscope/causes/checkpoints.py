@@ -46,7 +46,7 @@ def _wait(evidence: Evidence, buffer: Buffer) -> Wait | None:
 def checkpoint_blocks(evidence: Evidence, saved: dict[Buffer, Wait], found: Blocks) -> list[Span]:
     """Keeps what crosses from one block to the next, and has the rest only while its block's backward pass runs."""
     timeline, forward = evidence.timeline, _last_forward_uses(evidence)
-    cuts = _cuts(_starts(list(saved), found), _crossing_bytes(forward, len(timeline.live_bytes)))
+    cuts = _cuts(block_starts(list(saved), found), _crossing_bytes(forward, len(timeline.live_bytes)))
     blocks = _between_cuts(list(saved), cuts)
     edits, needed_at, later_done = [], {}, 0
     for block, members in sorted(blocks.items(), reverse=True):
@@ -102,7 +102,8 @@ def _keep_inputs(last_uses: dict[Buffer, int], cuts: list[int], needed_at: dict[
     return edits
 
 
-def _starts(saved: list[Buffer], found: Blocks) -> list[int]:
+def block_starts(saved: list[Buffer], found: Blocks) -> list[int]:
+    """One step in each block that the saving assumes."""
     return found.starts if len(found.starts) > 1 else _guessed_starts(saved)
 
 

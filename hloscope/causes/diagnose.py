@@ -128,4 +128,6 @@ def _op_names(evidence: Evidence, suspect: Suspect, held: dict[Buffer, int]) -> 
         names[evidence.attribution.op_name(buffer)] += size_bytes
     leading = [instruction.op_name for instruction in suspect.instructions] if suspect.lead else []
     ordered = [*leading, *(name for name, _ in names.most_common(_MOST_PLACES))]
-    return tuple(dict.fromkeys(plain_op_name(name) for name in ordered if name))[:_MOST_PLACES]
+    return tuple(dict.fromkeys(evidence.layers.with_real_names(plain_op_name(name)) for name in ordered if name))[
+        :_MOST_PLACES
+    ]

@@ -63,6 +63,8 @@ class Evidence:
     backend: str | None
     find_eager: Callable[[], EagerSides]
     """May have to wait for another process."""
+    loop_around: Callable[[Source], int | None]
+    """The line of the Python loop around a line, in its own function: 0 if there is none, None if that is unknown."""
 
     @cached_property
     def eager(self) -> EagerSides:

@@ -19,6 +19,7 @@ from hloscope.runtime.command import new_run_folder
 from hloscope.runtime.environment import dropped_flags_note, dump_environment
 from hloscope.runtime.job import Job
 
+_MEASURED_STEPS = 5
 _FULL_DISK_BYTES = MIB  # a failed write may leave a few blocks free
 
 
@@ -28,7 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--compare-eager", action="store_true", help="run the command again in eager mode, and measure it"
     )
-    parser.add_argument("--steps", type=common.positive, default=5, metavar="N", help="calls to measure (default: 5)")
+    parser.add_argument(
+        "--steps",
+        type=common.positive,
+        metavar="N",
+        help=f"stop after N training steps; with --compare-eager, calls to measure (default: {_MEASURED_STEPS})",
+    )
     parser.add_argument(
         "--memory-limit", type=common.size, metavar="SIZE", help="imitate a smaller card, such as 16GiB"
     )
@@ -53,15 +59,29 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     if not command:
         raise HloscopeError("there is no command to run. Put it after two dashes: hloscope run -- python train.py")
-    steps = arguments.steps if arguments.compare_eager else 0
+    steps = (arguments.steps or _MEASURED_STEPS) if arguments.compare_eager else 0
     result = run_and_explain(
-        Job(command, arguments.output, arguments.module, arguments.memory_limit, steps, arguments.json), _say
+        Job(
+            command,
+            arguments.output,
+            arguments.module,
+            arguments.memory_limit,
+            steps,
+            arguments.json,
+            stop_after_steps=_steps_to_run(arguments),
+        ),
+        _say,
     )
     _show(result, as_json=arguments.json)
     if os.path.isdir(result.folder) and shutil.disk_usage(result.folder).free < _FULL_DISK_BYTES:
         # XLA only logs a failed write.
         common.warn(f"the disk that holds {result.folder} is full, so modules may be missing. Use -o or --module.")
     return result.outcome.status
+
+
+def _steps_to_run(arguments: argparse.Namespace) -> int:
+    """With --compare-eager and no target, the first run is the user's real one, and --steps is for the others."""
+    return 0 if arguments.compare_eager and not arguments.target else arguments.steps or 0
 
 
 def _show(result: Run, *, as_json: bool) -> None:
@@ -87,7 +107,13 @@ def _show_text(result: Run, *, stderr: bool) -> None:
 
 def _print_environment(arguments: argparse.Namespace) -> None:
     folder = new_run_folder(arguments.output)
-    changes = dump_environment(os.environ, folder, module_re=arguments.module, limit_bytes=arguments.memory_limit)
+    changes = dump_environment(
+        os.environ,
+        folder,
+        module_re=arguments.module,
+        limit_bytes=arguments.memory_limit,
+        steps=_steps_to_run(arguments),
+    )
     if note := dropped_flags_note(os.environ):
         common.warn(note)
     print("\n".join(f"export {name}={shlex.quote(value)}" for name, value in changes.items()))

@@ -17,7 +17,7 @@ from hloscope.dumps.text import read_text
 from hloscope.model.eager import EagerOp, EagerRun, EagerSide, MeasuredStep
 from hloscope.model.errors import FormatError, HloscopeError
 from hloscope.model.hlo import Source
-from hloscope.model.record import GpuReading, Record
+from hloscope.model.record import Ending, GpuReading, Record
 
 FILE_NAME = "hloscope.json"
 FORMAT = 1
@@ -59,6 +59,8 @@ def save_module(module: ModuleFiles, directory: str, record: Record | None = Non
 def _with_own_names(run: Json, module: ModuleFiles) -> Json:
     names = _names(run, module_key(module.directory, module.number))
     rest = {key: value for key, value in run.items() if key not in ("argument_names", "named_module")}
+    if run.get("out_of_memory_in") == module_key(module.directory, module.number):
+        rest["ending"] = Ending.OUT_OF_MEMORY_HERE.value
     return rest | {"argument_names": names} if names else rest
 
 
@@ -94,6 +96,7 @@ def record_from(run: Json, module_directory: str, number: int | None = None) -> 
     try:
         record = _record(run, os.path.basename(os.path.abspath(module_directory)))
         names = _names(run, module_key(module_directory, number))
+        record = replace(record, ending=_ending(run, module_key(module_directory, number)))
         return replace(record, argument_names={int(parameter): str(name) for parameter, name in names.items()})
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         return Record(notes=(f"{FILE_NAME} is damaged ({error!r}). Its measurements are left out.",))
@@ -123,6 +126,16 @@ def _names(run: Json, module: str) -> Any:
     return run.get("argument_names", {}) if run.get("named_module", module) == module else {}
 
 
+def _ending(run: Json, module: str) -> Ending | None:
+    if run.get("out_of_memory_in") == module:
+        return Ending.OUT_OF_MEMORY_HERE
+    if "ending" in run:
+        return Ending(run["ending"])
+    if "exit_status" not in run:
+        return None
+    return Ending.FAILED if run["exit_status"] else Ending.FINISHED
+
+
 def _record(run: Json, process: str) -> Record:
     readings = run.get("gpu", {})
     reading, settings = readings.get(process) or readings.get("."), run.get("pool_settings")
@@ -134,6 +147,7 @@ def _record(run: Json, process: str) -> Record:
         gpu=GpuReading(**{f.name: reading[f.name] for f in fields(GpuReading)}) if reading else None,
         limit_bytes=run.get("limit_bytes") and int(run["limit_bytes"]),
         quotes={f: {int(n): str(text) for n, text in lines.items()} for f, lines in run.get("quotes", {}).items()},
+        loops={f: {int(n): int(loop) for n, loop in lines.items()} for f, lines in run.get("loops", {}).items()},
         notes=tuple(map(str, run.get("notes", ()))),
         replicas=int(run.get("replicas", 1)),
         target=str(run["target"]) if run.get("target") else None,
@@ -178,6 +192,8 @@ def record_json(record: Record) -> Json:
         "quotes": {file: dict(lines) for file, lines in record.quotes.items()},
         "notes": list(record.notes),
         "replicas": record.replicas,
+        **({"ending": record.ending.value} if record.ending else {}),
+        **({"loops": {file: dict(lines) for file, lines in record.loops.items()}} if record.loops else {}),
         **({"target": record.target} if record.target else {}),
         **({} if record.pool_settings is None else {"pool_settings": dict(record.pool_settings)}),
         **({"argument_names": dict(record.argument_names)} if record.argument_names else {}),

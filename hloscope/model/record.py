@@ -4,8 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 
 from hloscope.model.eager import EagerSide
+
+
+class Ending(Enum):
+    """How a captured command or block ended."""
+
+    FINISHED = "finished"
+    FAILED = "failed"
+    KILLED = "killed"
+    UNFINISHED = "unfinished"
+    """It still runs, or was killed together with hloscope."""
+    OUT_OF_MEMORY_HERE = "out_of_memory_here"
+    """It failed in this very module, which is therefore the one to judge."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,10 @@ class Record:
     """The name of the absent device that the module was compiled for. Its figures are then planned, not read."""
     pool_settings: Mapping[str, str] | None = None
     """The variables and XLA flags that size JAX's pool, as the process had them. None if they were not recorded."""
+    ending: Ending | None = None
+    """None if the module comes from no captured run, as after `analyze`."""
+    loops: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
+    """By file and line, for the lines that a remedy depends on: the line of the Python loop around it, or 0."""
 
     @property
     def pool_limit_bytes(self) -> int | None:

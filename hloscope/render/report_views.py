@@ -76,11 +76,12 @@ def views_data(explanation: Explanation, source_text: SourceText | None) -> Json
 def _steps(explanation: Explanation, tables: Tables) -> Json:
     timeline = explanation.timeline
     steps = [*timeline.schedule.steps, None]
+    named = explanation.layers.with_real_names if explanation.layers else str
     return {
         "live": timeline.live_bytes,
         "peak_step": timeline.peak_step,
         "names": [*map(printable, timeline.schedule.names), "end"],
-        "ops": [tables.strings[words.op_path(i.op_name) if i else ""] for i in steps],
+        "ops": [tables.strings[words.op_path(named(i.op_name)) if i else ""] for i in steps],
         "sources": [tables.source(explanation.attribution.source_of(i) if i else None) for i in steps],
         "regions": [
             {"first": r.first, "last": r.last, "opcode": r.owner.opcode, "position": r.position}
@@ -120,7 +121,7 @@ def _buffer(explanation: Explanation, buffer: Buffer, offset_bytes: int | None, 
 def _flame_paths(explanation: Explanation, buffer: Buffer) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The buffer's place in the flame graph, by name scope and by call stack."""
     attribution, kind = explanation.attribution, buffer.allocation.kind
-    op_name = attribution.op_name(buffer)
+    op_name = explanation.op_name(buffer)
     if kind in ("argument", "constant"):
         path = (words.KIND_TITLES[kind], argument_root(op_name) or buffer.value.name)
         return path, path

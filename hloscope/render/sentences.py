@@ -49,7 +49,8 @@ def moved(change: Change) -> str:
 def diff_headline(difference: Difference) -> str:
     sides = {"A": difference.before, "B": difference.after}
     planned = [f" {name} is {basis(side)}." for name, side in sides.items() if side.record.target]
-    return _change_in_total(difference) + "".join(planned)
+    doubts = [f" {name}: {doubt}" for name, side in sides.items() if (doubt := side.doubt_about_run)]
+    return _change_in_total(difference) + "".join([*planned, *doubts])
 
 
 def _change_in_total(difference: Difference) -> str:

@@ -53,7 +53,9 @@ def _verdict(answer: FitAnswer) -> RenderableType:
     if answer.fits:
         return line(f"It fits: it allocates {need}, with {margin} to spare.", "bold green")
     if answer.fits is None:
-        return line(f"It may not fit: it allocates {need}, but that is not all it needs (see the note).", "bold yellow")
+        return line(
+            f"It may not fit: it allocates {need}, but that may not be all it needs (see the note).", "bold yellow"
+        )
     return line(f"It does not fit: it allocates {need}, which is {margin} too much.", "bold red")
 
 

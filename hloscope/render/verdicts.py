@@ -6,6 +6,7 @@ from hloscope.analysis import outlook
 from hloscope.analysis.explanation import Explanation
 from hloscope.causes.evidence import MIN_SHARE
 from hloscope.eager.verdict import INFLATION, is_within_error
+from hloscope.model.record import Ending
 from hloscope.model.roles import Role
 from hloscope.model.units import format_bytes, format_range
 from hloscope.render.words import ROLE_TITLES, printable
@@ -26,6 +27,11 @@ _MOSTLY_WEIGHTS = (
 
 
 def headline(explanation: Explanation) -> str:
+    """What the program needs, after any doubt that it is the one to judge."""
+    return " ".join(filter(None, [explanation.doubt_about_run, _need(explanation)]))
+
+
+def _need(explanation: Explanation) -> str:
     """The need. The comparison with eager mode follows only if compiling is to blame, and otherwise the roles do."""
     allocated = explanation.allocated_bytes
     if allocated is None:
@@ -107,6 +113,10 @@ def _without_a_remedy(explanation: Explanation, roles: dict[Role, int]) -> str:
         return "No remedy would save much here."
     if outlook.share_if_mostly(explanation, outlook.PASSING):
         return f"No known cause holds {MIN_SHARE:.0%} of the peak. The buffers below are the place to look."
+    if explanation.doubt_about_run:
+        return "No findings in this module, which does not clear the run."
+    if explanation.record.ending is Ending.OUT_OF_MEMORY_HERE:
+        return "No findings, although this program ran out of memory."
     return "No findings: this program looks healthy."
 
 

@@ -11,7 +11,7 @@ import signal
 import subprocess
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -51,7 +51,13 @@ def new_run_folder(directory: str) -> str:
     return folder
 
 
-def run_command(command: Sequence[str], changes: Mapping[str, str], *, stdout_to_stderr: bool = False) -> Outcome:
+def run_command(
+    command: Sequence[str],
+    changes: Mapping[str, str],
+    *,
+    stdout_to_stderr: bool = False,
+    on_start: Callable[[], None] | None = None,
+) -> Outcome:
     try:
         child = subprocess.Popen(
             command, env={**os.environ, **changes}, stdout=2 if stdout_to_stderr else None, stderr=subprocess.PIPE
@@ -65,6 +71,8 @@ def run_command(command: Sequence[str], changes: Mapping[str, str], *, stdout_to
     copier = threading.Thread(target=_copy, args=(child.stderr, kept), daemon=True)
     copier.start()
     with _passing_signals(child) as received:
+        if on_start:
+            on_start()
         code = child.wait()
     copier.join(_DRAIN_SECONDS)
     killed_by = (signal.strsignal(-code) or f"signal {-code}") if code < 0 else None

@@ -33,12 +33,19 @@ def pool_here() -> Pool:
 
 
 def dump_environment(
-    base: Mapping[str, str], folder: str, *, module_re: str | None = None, limit_bytes: int | None = None
+    base: Mapping[str, str],
+    folder: str,
+    *,
+    module_re: str | None = None,
+    limit_bytes: int | None = None,
+    steps: int = 0,
 ) -> dict[str, str]:
-    """Only the variables that change."""
+    """Only the variables that change. With `steps`, a process ends after so many training steps."""
     with _readable_flags():
         changes = flags.for_dumping(base, folder, module_re) | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-    return changes | _agent(base, {"mode": "dump", "folder": folder, "module_re": module_re}, limit_bytes)
+    return changes | _agent(
+        base, {"mode": "dump", "folder": folder, "module_re": module_re, "steps": steps}, limit_bytes
+    )
 
 
 def on_cpu_for(target: Target, base: Mapping[str, str]) -> dict[str, str]:

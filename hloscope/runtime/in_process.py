@@ -17,7 +17,7 @@ from hloscope.dumps.record import eager_sides_from, module_key, read_record, rec
 from hloscope.frameworks.base import JAX
 from hloscope.frameworks.identify import identify
 from hloscope.frameworks.names import function_name
-from hloscope.model.record import GpuReading, Record
+from hloscope.model.record import Ending, GpuReading, Record
 from hloscope.model.targets import Target
 from hloscope.runtime.agent import gpu
 from hloscope.runtime.argument_names import RECENTLY_TRACED, Leaf, leaf_names, variable_names
@@ -54,7 +54,7 @@ def explain_subject(
 def explain_block(directory: str, folder: str, *, has_failed: bool) -> tuple[ModuleFiles, Explanation]:
     """Explains what a capture left in `folder`, and adds its entry to the hloscope.json of `directory`."""
     choice = choose_main_program(folder, has_failed=has_failed)
-    explanation = _explain(choice, Record(), {})
+    explanation = _explain(choice, Record(ending=Ending.FAILED if has_failed else Ending.FINISHED), {})
     entry = {"folder": os.path.relpath(folder, directory), **record_json(explanation.record)}
     if explanation.record.argument_names:
         entry["named_module"] = module_key(choice.files.directory, choice.files.number)

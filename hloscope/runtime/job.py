@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from hloscope.analysis.choose import failed_module
@@ -25,8 +27,9 @@ from hloscope.frameworks.names import function_name, is_in_replica
 from hloscope.model.dump import Dump
 from hloscope.model.errors import HloscopeError
 from hloscope.model.log import Incident
-from hloscope.model.record import Record
+from hloscope.model.record import Ending, Record
 from hloscope.model.targets import Target
+from hloscope.model.units import counted
 from hloscope.parse.log import parse_log
 from hloscope.runtime.agent.gpu import card
 from hloscope.runtime.argument_names import variable_names
@@ -51,10 +54,14 @@ class Job:
     stdout_to_stderr: bool = False
     target: Target | None = None
     """With one, the command runs on the CPU."""
+    stop_after_steps: int = 0
+    """The command is ended once a training step has been called so often. 0 lets it run to its end."""
 
-    def run(self, changes: Mapping[str, str], *, stdout_to_stderr: bool) -> Outcome:
+    def run(
+        self, changes: Mapping[str, str], *, stdout_to_stderr: bool, on_start: Callable[[], None] | None = None
+    ) -> Outcome:
         on_cpu = on_cpu_for(self.target, os.environ) if self.target else {}
-        return run_command(self.command, {**changes, **on_cpu}, stdout_to_stderr=stdout_to_stderr)
+        return run_command(self.command, {**changes, **on_cpu}, stdout_to_stderr=stdout_to_stderr, on_start=on_start)
 
 
 @dataclass(frozen=True)
@@ -84,27 +91,52 @@ def run_job(job: Job, say: Say) -> FinishedJob:
     folder = new_run_folder(job.directory)
     outcome = _run_dumping(job, folder, say)
     reports = take_reports(folder, "dump")
+    _note_ending(job, folder, _ending(outcome), outcome.status)
+    if job.stop_after_steps and outcome.status == 0:
+        say(_steps_note(job.stop_after_steps, reports))
     if not has_modules(folder):
         say(_nothing_compiled_note(job, outcome))
         return FinishedJob(outcome, folder, None)
     explained = None
     try:
-        choice = _choose(folder, outcome)
+        failed = _out_of_memory_in(folder, outcome)
+        choice = Choice(failed) if failed else choose_main_program(folder, has_failed=outcome.status != 0)
         dump = read_dump(choice.files)
         entry = _entry(job, folder, outcome, reports, dump) | _names(choice.files, reports, dump)
+        if failed:
+            entry["out_of_memory_in"] = module_key(failed.directory, failed.number)
         if job.eager_steps and not outcome.was_interrupted:
             _measure(job, folder, dump, entry, reports, say)
         record = record_from(entry, choice.files.directory, choice.files.number)
         explanation = explain(dump, record, notes=choice.notes, siblings=choice.siblings)
         explanation = with_quotes(explanation, choice.files.directory)
         explained = (choice.files, explanation)
-        save_run(job.directory, {**entry, "quotes": explanation.record.quotes})
+        save_run(job.directory, {**entry, "quotes": explanation.record.quotes, "loops": explanation.record.loops})
         if job.target:
             explained = None  # if planning fails, the CPU's figures must not pass for the target's
             explained = _plan(choice, job.target, f"{folder}-planned", explanation.record, say)
     except HloscopeError as error:
         say(str(error))
     return FinishedJob(outcome, folder, explained)
+
+
+def _ending(outcome: Outcome) -> Ending:
+    if outcome.killed_by or outcome.was_interrupted:
+        return Ending.KILLED
+    return Ending.FAILED if outcome.status else Ending.FINISHED
+
+
+def _note_ending(job: Job, folder: str, ending: Ending, status: int | None) -> None:
+    """Whatever happens to this process next, the dump will not pass for that of a run that went well."""
+    entry = {"folder": os.path.relpath(folder, job.directory), "ending": ending.value, "exit_status": status}
+    with contextlib.suppress(HloscopeError):  # storing the whole entry reports the same error
+        save_run(job.directory, entry)
+
+
+def _steps_note(steps: int, reports: Reports) -> str:
+    if any(report.get("was_stopped") for report in reports.values()):
+        return f"ended the command after {counted(steps, 'training step')}, as --steps asks."
+    return f"the command ran to its end, since it called no compiled function with a gradient more than {steps} times."
 
 
 def _plan(choice: Choice, target: Target, folder: str, record: Record, say: Say) -> tuple[ModuleFiles, Explanation]:
@@ -114,11 +146,14 @@ def _plan(choice: Choice, target: Target, folder: str, record: Record, say: Say)
 
 
 def _run_dumping(job: Job, folder: str, say: Say) -> Outcome:
+    started = partial(_note_ending, job, folder, Ending.UNFINISHED, None)
     try:
-        changes = dump_environment(os.environ, folder, module_re=job.module_re, limit_bytes=job.limit_bytes)
+        changes = dump_environment(
+            os.environ, folder, module_re=job.module_re, limit_bytes=job.limit_bytes, steps=job.stop_after_steps
+        )
         if note := dropped_flags_note(os.environ):
             say(note)
-        outcome = job.run(changes, stdout_to_stderr=job.stdout_to_stderr)
+        outcome = job.run(changes, stdout_to_stderr=job.stdout_to_stderr, on_start=started)
     except HloscopeError:
         os.rmdir(folder)
         raise
@@ -137,14 +172,14 @@ def _nothing_compiled_note(job: Job, outcome: Outcome) -> str:
     )
 
 
-def _choose(folder: str, outcome: Outcome) -> Choice:
-    """The module that last ran out of memory, or else the main program."""
+def _out_of_memory_in(folder: str, outcome: Outcome) -> ModuleFiles | None:
+    """The module that last ran out of memory, if any did."""
     if incidents := _out_of_memory_errors(outcome):
         modules = find_modules(folder)
         for incident in reversed(incidents):
             if files := failed_module(modules, incident)[0]:
-                return Choice(files)
-    return choose_main_program(folder, has_failed=outcome.status != 0)
+                return files
+    return None
 
 
 def _out_of_memory_errors(outcome: Outcome) -> list[Incident]:
@@ -166,6 +201,7 @@ def _entry(job: Job, folder: str, outcome: Outcome, reports: Reports, dump: Dump
         "folder": os.path.relpath(folder, job.directory),
         "command": list(job.command),
         "exit_status": outcome.status,
+        "ending": _ending(outcome).value,
         "versions": {name: v for report in reports.values() for name, v in report["versions"].items()},
         "gpu": {process: report["gpu"] for process, report in reports.items() if report.get("gpu")},
         "limit_bytes": job.limit_bytes,

@@ -8,8 +8,9 @@ from hloscope.causes import advice, levers
 from hloscope.causes.evidence import CHUNKS, Evidence, Suspect, inventory
 from hloscope.causes.record import Cause, Listing, LogRule, Remedy
 from hloscope.causes.regions import Mapper, large_values_around, largest_at_peak, mappers_around
-from hloscope.frameworks.base import JAX, TENSORFLOW
+from hloscope.frameworks.base import JAX, TENSORFLOW, Phase
 from hloscope.frameworks.libraries import HAIKU, LINEN
+from hloscope.frameworks.names import primitive
 from hloscope.frameworks.transformations import has_vmap_outermost, names_attention
 from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import shrink
@@ -74,7 +75,10 @@ def _suspect(evidence: Evidence, found: list[Buffer]) -> Suspect:
     ops = [op for b in sorted(buffers, key=lambda b: -b.size_bytes) if (op := evidence.attribution.named_op(b))]
     mappers = mappers_around(evidence, ops[0]) if ops else []
     is_under_grad = _is_under_grad(evidence, buffers, ops)
-    details = {"f": "jax.checkpoint(f)" if is_under_grad else "f", "attention": _attention_advice(evidence, ops)}
+    details = {
+        "f": "jax.checkpoint(f)" if is_under_grad else "f",
+        "attention": _attention_advice(evidence, buffers, ops),
+    }
     if mappers:
         details["mapper"] = str(mappers[0])
     axes = "".join(f" The {mapper} adds an axis to it." for mapper in mappers)
@@ -96,12 +100,22 @@ def _is_under_grad(evidence: Evidence, buffers: list[Buffer], ops: list[Instruct
     return any(buffer.after_forward or evidence.roles.waits_for_backward(buffer) for buffer in buffers)
 
 
-def _attention_advice(evidence: Evidence, ops: list[Instruction]) -> str:
+def _attention_advice(evidence: Evidence, buffers: list[Buffer], ops: list[Instruction]) -> str:
     functions = [frame.function for op in ops for frame in evidence.attribution.locator.stack(op)[:1]]
     names = [*(op.op_name for op in ops), *(function.rpartition("<locals>.")[2] for function in functions)]
     # Scores have an axis for the heads or the batch, besides the queries and the keys.
     has_scores = any(len(array.dimensions) > 2 for op in ops for array in op.shape.arrays())
-    return _CUDNN if evidence.backend == "gpu" and has_scores and any(map(names_attention, names)) else ""
+    is_named = evidence.backend == "gpu" and has_scores and any(map(names_attention, names))
+    return _CUDNN if is_named and _is_softmax_between_products(evidence, buffers) else ""
+
+
+def _is_softmax_between_products(evidence: Evidence, buffers: list[Buffer]) -> bool:
+    """Names mislead: a tied embedding's logits come from `attend`. But no second forward product reads them."""
+    schedule, framework = evidence.schedule, evidence.framework
+    steps = sorted({step for buffer in buffers for step in (buffer.start, *buffer.uses)})
+    names = [op.op_name for step in steps for op in schedule.fused(schedule.steps[step])]
+    stages = iter(primitive(name) for name in names if framework.phase(name) is not Phase.BACKWARD)
+    return all(stage in stages for stage in ("dot_general", "exp", "reduce_sum", "dot_general"))  # in this order
 
 
 def _remedy_for(mappers: list[Mapper], is_under_grad: bool) -> Remedy:

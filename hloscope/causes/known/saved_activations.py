@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from hloscope.causes import advice, levers
 from hloscope.causes.blocks import Blocks, find_blocks
-from hloscope.causes.checkpoints import Wait, checkpoint_blocks, saved_values
+from hloscope.causes.checkpoints import Wait, block_starts, checkpoint_blocks, saved_values
 from hloscope.causes.evidence import Evidence, Suspect, inventory
 from hloscope.causes.record import Cause, Remedy
 from hloscope.causes.regions import large_values_around, largest_at_peak
@@ -59,6 +59,7 @@ _CHECKPOINT_THE_REST = Remedy(
     defaults=_DEFAULTS | {"blocks": "each such group", "function": "group", "module": "Group"},
 )
 _NO_BLOCKS = "each repeated block (or, if there is none, each of a few runs of consecutive layers)"
+_IF_WHOLE = ", or each trip of its loop if it holds all the layers,"
 _MOSTLY_CHECKPOINTED = 1 / 3
 """Recomputed ops for each forward op. Even a fully checkpointed program repeats only those that gradients need."""
 _MOST_INSTRUCTIONS = 16
@@ -85,8 +86,8 @@ def _detect(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
         lambda held: f"Values from the forward pass wait for the backward pass ({inventory(held)}).",
         remedy,
         lambda: checkpoint_blocks(evidence, saved, blocks),
-        lead=[*lines[:_MOST_CALLS]],
-        details=_details(blocks) if is_named else {},
+        lead=[blocks.loop.line] if is_named and blocks.loop else [*lines[:_MOST_CALLS]],
+        details=_details(blocks, list(saved)) if is_named else {},
         library=_library(evidence, blocks),
     )
 
@@ -113,11 +114,18 @@ def _remedy_for(blocks: Blocks) -> Remedy:
     return _CHECKPOINT_OBJECT if is_layer_call(blocks.calls[0].function.name) else _CHECKPOINT_FUNCTION
 
 
-def _details(blocks: Blocks) -> dict[str, str]:
+def _details(blocks: Blocks, saved: list[Buffer]) -> dict[str, str]:
     named = {name: call.lines for call in blocks.calls if (name := _plain_name(call.function.name))}
     if named:
         each = [f"each {name} ({', '.join(line.short for line in at[:_MOST_CALLS])})" for name, at in named.items()]
-        return {"blocks": " and ".join(each), "function": next(iter(named)), "module": next(iter(named))}
+        doubt = _IF_WHOLE if any(call.may_be_whole_model for call in blocks.calls) else ""
+        return {"blocks": " and ".join(each) + doubt, "function": next(iter(named)), "module": next(iter(named))}
+    if blocks.loop:
+        trips = round(blocks.loop.trips / len(block_starts(saved, blocks)))
+        share = f"every {trips} trips" if trips > 1 else "each trip"
+        return {"blocks": f"a new block for {share} of the loop at {blocks.loop.line.short} (not the whole model)"}
+    if len(blocks.layers) == 1:
+        return {"blocks": f"the block {blocks.layers[0]}"}
     if blocks.layers:
         return {"blocks": f"each block from {blocks.layers[0]} to {blocks.layers[-1]}"}
     return {} if blocks.calls else {"blocks": _NO_BLOCKS}
@@ -152,6 +160,9 @@ Every layer's intermediate values wait for the backward pass. Eager mode holds t
 
 The finding names the block to wrap and the line that calls it. A library's modules need its own wrapper: `nn.remat`,
 `nnx.remat`, `eqx.filter_checkpoint`, `hk.remat` or, for Keras, `hloscope.recompute`.
+
+A checkpoint around the whole model saves nothing, since its backward pass starts at once. If the layers are the body of
+a loop, the finding names that loop, and how many of its trips to move into each block.
 
 ```python
 # JAX

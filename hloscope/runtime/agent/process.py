@@ -16,6 +16,7 @@ from typing import Any
 
 from . import flags
 from .patching import once_imported, patched
+from .steps import StepCounter
 
 SETTINGS = "HLOSCOPE_AGENT"
 """The environment variable that holds the settings, as JSON."""
@@ -34,6 +35,8 @@ class _Agent:
         self._recorders: list[Any] = []
         self._report: dict[str, Any] = {"versions": {}, "graph_mode_peaks": [], "replicas": 1}
         self._folder = ""
+        is_counted = self._mode == "dump" and settings.get("steps")
+        self._counter = StepCounter(settings["steps"], self._stop) if is_counted else None
 
     def start(self) -> None:
         self._own_folder()
@@ -75,6 +78,8 @@ class _Agent:
         jax = self._prepare("jax")
         if self._mode == "dump":
             self._attempt(self._keep_cache_off)
+        if counter := self._counter:
+            self._attempt(lambda: self._patches.enter_context(counter.in_jax()))
         if self._settings.get("memory_fraction"):
             self._attempt(self._limit_jax)
         if self._mode == "eager" and self._settings["framework"] == "jax":
@@ -140,6 +145,10 @@ class _Agent:
 
             self._patches.enter_context(users_lines())
             self._attempt(self._name_variables)
+        if self._counter:
+            from .tf_eager import function_class
+
+            self._patches.enter_context(self._counter.in_tensorflow(tf, function_class()))
         if self._settings.get("limit_bytes"):
             self._limit_tensorflow(tf)
         if self._mode == "dump" or self._settings["framework"] != "tensorflow":
@@ -219,10 +228,14 @@ class _Agent:
 
     def _stop_if_enough(self, steps: int) -> None:
         if steps >= self._settings["steps"]:
-            self._finish()
-            sys.stdout.flush()
-            sys.stderr.flush()
-            os._exit(0)
+            self._stop()
+
+    def _stop(self) -> None:
+        self._report["was_stopped"] = True
+        self._finish()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)
 
     def _finish(self) -> None:
         self._attempt(self._write_report)

@@ -1,0 +1,82 @@
+"""Counts the calls of training steps, for `run --steps`. A training step is a compiled function with a gradient."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import importlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .patching import patched
+
+
+class StepCounter:
+    """It stops the program just before a step's call too many, so the rest of the last trip still gets compiled."""
+
+    def __init__(self, steps: int, stop: Callable[[], None]) -> None:
+        self._steps, self._stop = steps, stop
+        self._calls: collections.Counter[object] = collections.Counter()
+
+    def _before_call(self, key: object) -> None:
+        if self._calls[key] >= self._steps:
+            self._stop()
+
+    @contextlib.contextmanager
+    def in_jax(self) -> Iterator[None]:
+        """Every executable runs through `ExecuteReplicated`, once the two ways around Python are closed."""
+        pxla, pjit = (importlib.import_module(f"jax._src.{name}") for name in ("interpreters.pxla", "pjit"))
+
+        @functools.lru_cache(maxsize=4096)
+        def has_gradient(executable: Any) -> bool:
+            return any("transpose(jvp(" in module.to_string() for module in executable.xla_executable.hlo_modules())
+
+        def wrap(original: Any) -> Any:
+            def call(executable: Any, *args: Any) -> Any:
+                if has_gradient(executable):
+                    self._before_call(executable.name)
+                    self._calls[executable.name] += 1
+                return original(executable, *args)
+
+            return call
+
+        def closed(original: Any) -> Any:
+            return lambda *args, **kwargs: None
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(patched(pxla.ExecuteReplicated, "__call__", wrap))
+            stack.enter_context(patched(pjit, "_get_fastpath_data", closed))
+            stack.enter_context(patched(pxla.MeshExecutable, "create_cpp_call", closed))
+            yield
+
+    @contextlib.contextmanager
+    def in_tensorflow(self, tf: Any, function_class: Any) -> Iterator[None]:
+        """A step is an outermost call of a `tf.function` that took a gradient while it was traced."""
+        current = threading.local()
+
+        def wrap_gradient(original: Any) -> Any:
+            @functools.wraps(original)  # AutoGraph then leaves it alone, as it does TensorFlow's own code
+            def gradient(*args: Any, **kwargs: Any) -> Any:
+                current.took_gradient = True
+                return original(*args, **kwargs)
+
+            return gradient
+
+        def wrap_call(original: Any) -> Any:
+            @functools.wraps(original)
+            def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+                if not tf.executing_eagerly():
+                    return original(function, *args, **kwargs)
+                self._before_call(function)
+                current.took_gradient = False
+                result = original(function, *args, **kwargs)
+                if current.took_gradient or function in self._calls:
+                    self._calls[function] += 1
+                return result
+
+            return call
+
+        with patched(tf.GradientTape, "gradient", wrap_gradient), patched(function_class, "__call__", wrap_call):
+            yield
