@@ -182,6 +182,8 @@ if sys.argv[1] == "twice":  # as Keras does up to 3.15
         layers.Layer.__call__ = opened_first
 data = np.ones((2048, 16), "float32")
 analysis = hloscope.analyze(model, data, data)
+variables = {buffer.op_name for buffer in analysis.live_at_peak if "kernel" in buffer.op_name}
+assert variables == {weight.value.name for weight in model.weights if weight.name == "kernel"}, variables
 print(*set(analysis.buffers.layer), *(name for finding in analysis.findings for name in finding.op_names))
 """
 

@@ -75,8 +75,8 @@ class Layers:
         )
 
     def with_real_names(self, op_name: str) -> str:
-        """The op's name, with each layer's own name in place of its scope."""
-        if not self._schedule.framework.has_unique_op_names:
+        """The op's name, with each layer's own name in place of its scope. A variable's name has them already."""
+        if not self._schedule.framework.has_unique_op_names or op_name in self._argument_names:
             return op_name
         scopes, parts, at = self._schedule.framework.layers(op_name), op_name.split("/"), 0
         for scope, name in zip(scopes, self.real_path(scopes), strict=True):
@@ -84,6 +84,10 @@ class Layers:
                 at = parts.index(scope, at) + 1
                 parts[at - 1] = name
         return "/".join(parts)
+
+    @cached_property
+    def _argument_names(self) -> set[str]:
+        return set(self._arguments.names.values())
 
     @cached_property
     def _counts_every_scope(self) -> bool:
