@@ -157,6 +157,21 @@ def test_only_a_softmax_between_two_products_is_called_attention(function, is_tr
     assert ("This is attention" in finding.remedy) == (function is attention)
 
 
+def test_a_tied_head_is_not_called_attention():
+    pytest.importorskip("jax_plugins.xla_cuda13")
+
+    def attend(table, x):
+        return x @ table.T
+
+    def loss(table, tokens):
+        logits = attend(table, table[tokens])
+        return jnp.mean(jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, tokens[..., None], -1)[..., 0])
+
+    with hloscope.target("l4"):
+        findings = hloscope.analyze(jax.grad(loss), f32(8192, 64), jax.ShapeDtypeStruct((16, 512), "int32")).findings
+    assert findings[0].cause == "large_intermediate" and "attention" not in findings[0].remedy
+
+
 KERAS = """
 import sys, keras, numpy as np, hloscope
 from keras import layers

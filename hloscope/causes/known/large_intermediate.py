@@ -113,7 +113,9 @@ def _is_softmax_between_products(evidence: Evidence, buffers: list[Buffer]) -> b
     """Names mislead: a tied embedding's logits come from `attend`. But no second forward product reads them."""
     schedule, framework = evidence.schedule, evidence.framework
     steps = sorted({step for buffer in buffers for step in (buffer.start, *buffer.uses)})
-    names = [op.op_name for step in steps for op in schedule.fused(schedule.steps[step])]
+    ops = [op for step in steps for op in schedule.fused(schedule.steps[step])]
+    # A fusion that reads a product's result has a bitcast with the product's name.
+    names = [op.op_name for op in ops if primitive(op.op_name) != "dot_general" or op.opcode in ("dot", "custom-call")]
     stages = iter(primitive(name) for name in names if framework.phase(name) is not Phase.BACKWARD)
     return all(stage in stages for stage in ("dot_general", "exp", "reduce_sum", "dot_general"))  # in this order
 
