@@ -6,7 +6,7 @@ import re
 
 from hloscope.analysis.explanation import Explanation
 from hloscope.analysis.outlook import good_findings
-from hloscope.causes.catalog import CAUSES
+from hloscope.causes.edits import kinds_against
 from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.frameworks.libraries import KERAS, library_of
 
@@ -17,12 +17,11 @@ OLDEST_TENSORFLOW_ON_CPU = (2, 17)
 
 def pointer_to_shrink(explanation: Explanation) -> str:
     """One sentence, or none if `shrink` has no edit for a finding that saves much."""
-    causes = [CAUSES[finding.cause] for finding in good_findings(explanation) if CAUSES[finding.cause].shrunk_in]
-    if not causes or explanation.framework.name is None or _is_too_old(explanation):
+    if explanation.framework.name is None or _is_too_old(explanation):
         return ""
     is_keras = library_of(explanation.dump.optimised) == KERAS
     subject, arguments = (KERAS, "model, x, y") if is_keras else (explanation.framework.name, "step, *args")
-    mended = next((cause.id for cause in causes if subject in cause.shrunk_in), None)
+    mended = next((each.cause for each in good_findings(explanation) if kinds_against(each.cause, subject)), None)
     return (
         f"hloscope.shrink({arguments}) can apply the remedy for {mended}, and compiles to confirm it." if mended else ""
     )

@@ -14,7 +14,8 @@ from hloscope.api.scratch import scratch_directory
 from hloscope.api.targets import current_target
 from hloscope.dumps.output import write_atomically
 from hloscope.fixes.account import Account, Edit
-from hloscope.fixes.search import Candidate, Outcome, Problem, search
+from hloscope.fixes.plan import Plan, plan_for, read_plans
+from hloscope.fixes.search import Candidate, Outcome, Problem, follow, search
 from hloscope.fixes.starting import started
 from hloscope.model.errors import HloscopeError
 from hloscope.model.units import parse_size
@@ -35,10 +36,12 @@ class Shrunk:
     is false, `after` is the smallest program that was found. Sizes are bytes on one device.
     """
 
-    def __init__(self, problem: Problem[Any], outcome: Outcome[Any], budget_bytes: int | None) -> None:
-        self._edited = problem.edited(outcome.best.state)
-        self._account = account = Account(outcome, budget_bytes, tuple(dict.fromkeys(problem.notes)))
-        self.budget_bytes = budget_bytes
+    def __init__(self, problem: Problem, outcome: Outcome, *, is_given: bool) -> None:
+        self._edited = problem.edited(outcome.best.edits)
+        obstacles = () if outcome.fits(outcome.best) or is_given else tuple(problem.obstacles(outcome.best))
+        self._account = account = Account(outcome, tuple(dict.fromkeys(problem.notes)), obstacles, is_given)
+        self.budget_bytes = outcome.budget_bytes
+        self.plan = Plan(problem.subject, problem.name, outcome.best.edits)
         self.before, self.after = _analysis(outcome.compiled[0]), _analysis(outcome.best)
         self.fits: bool | None = account.fits
         self.edits: list[Edit] = account.edits
@@ -107,13 +110,20 @@ class Shrunk:
 
 
 def shrink(
-    fn: Any, /, *args: Any, budget: int | float | str | None = None, time_budget: float | None = None, **kwargs: Any
+    fn: Any,
+    /,
+    *args: Any,
+    budget: int | float | str | None = None,
+    time_budget: float | None = None,
+    plan: Plan | Path | None = None,
+    **kwargs: Any,
 ) -> Shrunk:
     """Rewrite a step so that it needs less memory, and let the compiler confirm each edit. Nothing is run.
 
     `fn` and its arguments are as for `analyze`, so shapes are enough. With a `budget` (bytes, or text such as "16GiB")
-    the search stops at the first program that fits, and without one it finds the smallest. After `time_budget` seconds,
-    or Ctrl-C, it returns the best so far. Inside `target`, every candidate is planned for that device.
+    it looks for the least added time that fits, and without one for the smallest program. After `time_budget` seconds,
+    or Ctrl-C, it returns the best so far. Inside `target`, every candidate is planned for that device. With a `plan`,
+    which is an earlier result's `plan` or the path of a saved one, it makes those edits and searches nothing.
 
     >>> import jax, jax.numpy as jnp
     >>> def nearest(x):
@@ -124,11 +134,15 @@ def shrink(
     (True, (512,))
     """
     budget_bytes, deadline = _budget_bytes(budget), _deadline(time_budget)
+    plans = None if plan is None else read_plans(plan)
     results: list[object] = []
     with scratch_directory(results) as directory, progress_bar(budget_bytes) as progress:
         problem, start = started(fn, args, kwargs, current_target(), directory)
-        outcome = search(problem, start, budget_bytes, deadline=deadline, progress=progress)
-        shrunk = Shrunk(problem, outcome, budget_bytes)
+        if plans is None:
+            outcome = search(problem, start, budget_bytes, deadline=deadline, progress=progress)
+        else:
+            outcome = follow(problem, start, budget_bytes, plan_for(plans, problem.subject, problem.name).edits)
+        shrunk = Shrunk(problem, outcome, is_given=plans is not None)
         results += [shrunk, shrunk.before, shrunk.after]
     return shrunk
 
@@ -148,5 +162,5 @@ def _deadline(time_budget: object) -> float | None:
     return time.monotonic() + float(time_budget)
 
 
-def _analysis(candidate: Candidate[Any]) -> Analysis:
+def _analysis(candidate: Candidate) -> Analysis:
     return Analysis(candidate.files, candidate.explanation, record=candidate.explanation.record)

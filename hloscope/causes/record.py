@@ -100,8 +100,6 @@ class Cause:
     """Its detector asks about the eager side, so the others go ahead while that is worked out."""
     values_wait: bool = False
     """Its values lie idle for long, so they could also be offloaded or kept in half precision."""
-    shrunk_in: tuple[str, ...] = ()
-    """Where `shrink` has an edit for it: in a JAX function, a TensorFlow function, or a Keras model on either."""
 
     @property
     def docs(self) -> str:

@@ -4,27 +4,29 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from itertools import accumulate, pairwise
 
 from hloscope.analysis.added_work import added_work, estimated_seconds, timing_device
 from hloscope.analysis.explanation import Explanation
 from hloscope.analysis.fit import fits_budget, is_within_error
-from hloscope.fixes.search import Change, Outcome
+from hloscope.fixes.search import Candidate, Change, Outcome
 from hloscope.model.devices import Device
 from hloscope.model.hlo import Source
 
 
 @dataclass(frozen=True)
 class Edit:
-    """One change that `shrink` made."""
+    """One change that `shrink` made, at one site or at several like ones."""
 
     kind: str
     summary: str
     sources: tuple[Source, ...]
     saving_bytes: int
-    """Compiled: the program before this edit, less the program after it."""
+    """The compiled program before this edit, less the one after it."""
     code: str
     """The same change in the user's library."""
+    is_share: bool = False
+    """True if the edit was compiled only together with others, so that its part of their saving is an estimate."""
 
 
 @dataclass(frozen=True)
@@ -34,17 +36,24 @@ class Point:
     changes: tuple[Change, ...]
     allocated_bytes: int
     added_work: float | None
-    """Estimated, as a share of the original's time."""
+    """An estimate, as a share of the original's time."""
     is_chosen: bool
     parent: int | None
-    """The position of the candidate that its last change was made to."""
+    """The position of the candidate with the most changes to which this one only adds."""
 
 
 @dataclass(frozen=True)
 class Account:
-    outcome: Outcome[Any]
-    budget_bytes: int | None
+    outcome: Outcome
     notes: tuple[str, ...]
+    obstacles: tuple[str, ...] = ()
+    """Why the large buffers of the best program remain."""
+    is_given: bool = False
+    """True if the user gave the plan, so that nothing was searched."""
+
+    @property
+    def budget_bytes(self) -> int | None:
+        return self.outcome.budget_bytes
 
     @property
     def before(self) -> Explanation:
@@ -71,9 +80,22 @@ class Account:
     def is_within_error(self) -> bool:
         return self.budget_bytes is not None and is_within_error(self.after, self.budget_bytes)
 
-    @property
+    @cached_property
     def edits(self) -> list[Edit]:
-        return [Edit(c.kind, c.summary, c.sources, saving_bytes, c.code) for c, saving_bytes in self.outcome.best.edits]
+        """The savings add up to the compiled saving of the whole plan."""
+        best, edits = self.outcome.best, []
+        sizes = {candidate.edits: candidate.allocated_bytes for candidate in self.outcome.compiled}
+        ends = enumerate(accumulate((change.edit_count for change in best.changes), initial=0))
+        known = [(at, sizes[best.edits[:end]]) for at, end in ends if best.edits[:end] in sizes]
+        for (first, before_bytes), (last, after_bytes) in pairwise(known):
+            changes = best.changes[first:last]
+            weights = list(accumulate((max(change.predicted_bytes, 1) for change in changes), initial=0))
+            saved = [(before_bytes - after_bytes) * weight // weights[-1] for weight in weights]
+            for change, (low, high) in zip(changes, pairwise(saved), strict=True):
+                edits.append(
+                    Edit(change.kind, change.summary, change.sources, high - low, change.code, len(changes) > 1)
+                )
+        return edits
 
     @property
     def device(self) -> Device:
@@ -85,17 +107,22 @@ class Account:
         """In the order of compilation, the program as it is first."""
         compiled = self.outcome.compiled
         seconds = [estimated_seconds(candidate.explanation, self.device) for candidate in compiled]
-        positions = {id(candidate): position for position, candidate in enumerate(compiled)}
         return [
             Point(
-                tuple(change for change, _ in candidate.edits),
+                candidate.changes,
                 candidate.allocated_bytes,
-                added_work(seconds[0], own_seconds) if candidate.parent else 0.0,
+                added_work(seconds[0], own_seconds) if candidate.edits else 0.0,
                 candidate is self.outcome.best,
-                positions.get(id(candidate.parent)),
+                self._parent_of(candidate),
             )
             for candidate, own_seconds in zip(compiled, seconds, strict=True)
         ]
+
+    def _parent_of(self, candidate: Candidate) -> int | None:
+        ends = set(accumulate((change.edit_count for change in candidate.changes[:-1]), initial=0))
+        starts = {candidate.edits[:end] for end in ends} - {candidate.edits}
+        counts = {at: len(each.edits) for at, each in enumerate(self.outcome.compiled) if each.edits in starts}
+        return max(counts, key=counts.__getitem__, default=None)
 
     @property
     def added_work(self) -> float | None:

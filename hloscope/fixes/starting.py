@@ -17,31 +17,30 @@ from hloscope.runtime.recognise import is_keras_model, subject_for
 
 def started(
     function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], target: Target | None, directory: str
-) -> tuple[Problem[Any], Candidate[Any]]:
+) -> tuple[Problem, Candidate]:
     task, subject = Task(function, args, kwargs, target, directory), subject_for(function, args, kwargs)
     if not callable(function):
         raise HloscopeError("a lowered function cannot be rewritten. Pass the function and its arguments.")
     compiled = task.explain(subject)  # which also settles the framework of a plain function of NumPy arrays
     if subject.framework == TENSORFLOW:
         _check_schedule(compiled[1])
-    problem = _problem(task, subject.framework)
-    return problem, Candidate(problem.unedited, *compiled)
+    return _problem(task, subject.framework, compiled[1]), Candidate((), (), *compiled)
 
 
-def _problem(task: Task, framework: str) -> Problem[Any]:
+def _problem(task: Task, framework: str, before: Explanation) -> Problem:
     if is_keras_model(task.function):
         from hloscope.fixes.keras.problem import KerasProblem
 
-        return KerasProblem(task)
+        return KerasProblem(task, before)
     if framework == JAX:
         _check_jax_version()
         from hloscope.fixes.jax.problem import JaxProblem
 
-        return JaxProblem(task)
+        return JaxProblem(task, before)
 
     from hloscope.fixes.tensorflow.problem import TensorFlowProblem
 
-    return TensorFlowProblem(task)
+    return TensorFlowProblem(task, before)
 
 
 def _check_schedule(explanation: Explanation) -> None:

@@ -12,6 +12,8 @@ from hloscope.frameworks.libraries import library_in
 from hloscope.frameworks.locator import is_library
 from hloscope.model.hlo import Instruction, Module
 
+CHUNK_LOOP = "hloscope_chunks"
+"""The name scope of the loops that `shrink` adds."""
 # reader/while/lstm_cell_1/MatMul
 _KERAS_CELL = re.compile(r"/while(?:_\d+)?/\w+_cells?(?:_\d+)?/")
 

@@ -18,6 +18,26 @@ _LAUNCH_SECONDS = 3e-6
 """What even the smallest kernel takes."""
 
 
+def kernel_seconds(device: Device, math_seconds: float, touched_bytes: float) -> float:
+    return max(math_seconds, traffic_seconds(device, touched_bytes), _LAUNCH_SECONDS if touched_bytes else 0.0)
+
+
+def traffic_seconds(device: Device, size_bytes: float) -> float:
+    return size_bytes / (device.memory_gb_per_second * 1e9 * _MEMORY_EFFICIENCY)
+
+
+def product_seconds(device: Device, products: float, element_type: str | None) -> float:
+    """Gives the time for that many multiplications and additions on a matrix unit. The type is spelled as in XLA."""
+    double = device.double_teraflops or device.single_teraflops
+    wide = {
+        "f32": device.single_teraflops,
+        "c64": device.single_teraflops / _PRODUCTS_IN_A_COMPLEX_ONE,
+        "f64": double,
+        "c128": double / _PRODUCTS_IN_A_COMPLEX_ONE,
+    }
+    return 2 * products / (wide.get(element_type or "", device.half_teraflops) * 1e12 * _MATH_EFFICIENCY)
+
+
 class TimeModel:
     def __init__(self, timeline: Timeline, device: Device) -> None:
         self._timeline, self._device = timeline, device
@@ -50,7 +70,7 @@ class TimeModel:
         return sum(self._seconds[step] for step in steps)
 
     def of_traffic(self, size_bytes: float) -> float:
-        return size_bytes / (self._device.memory_gb_per_second * 1e9 * _MEMORY_EFFICIENCY)
+        return traffic_seconds(self._device, size_bytes)
 
     def of_offloading(self, size_bytes: int) -> float | None:
         """There and back, with none of it hidden behind other work."""
@@ -64,8 +84,7 @@ class TimeModel:
         sizes = [buffer.size_bytes for buffer in touched if not buffer.is_workspace]
         for op in ops:
             sizes = self._less_unsliced(op, sizes)
-        math_seconds = sum(self._math_seconds(op) for op in ops)
-        return max(math_seconds, self.of_traffic(sum(sizes)), _LAUNCH_SECONDS if sizes else 0.0)
+        return kernel_seconds(self._device, sum(map(self._math_seconds, ops)), sum(sizes))
 
     def _less_unsliced(self, op: Instruction, sizes: list[int]) -> list[int]:
         """A kernel that reads or writes one slice does not touch the rest."""
@@ -87,18 +106,7 @@ class TimeModel:
             products = math.prod(result.dimensions) * depth
         else:
             return 0.0
-        return 2 * products / (self._teraflops(left.element_type) * 1e12 * _MATH_EFFICIENCY)
-
-    def _teraflops(self, element_type: str | None) -> float:
-        device = self._device
-        double = device.double_teraflops or device.single_teraflops
-        wide = {
-            "f32": device.single_teraflops,
-            "c64": device.single_teraflops / _PRODUCTS_IN_A_COMPLEX_ONE,
-            "f64": double,
-            "c128": double / _PRODUCTS_IN_A_COMPLEX_ONE,
-        }
-        return wide.get(element_type or "", device.half_teraflops)
+        return product_seconds(self._device, products, left.element_type)
 
     def _operand(self, op: Instruction, position: int) -> Shape:
         module = self._timeline.schedule.module

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 from hloscope.fixes.search import Change, Outcome
 from hloscope.model.units import format_bytes
@@ -17,13 +16,13 @@ _OPENING = "Compiling the program as it is"
 
 
 @contextlib.contextmanager
-def progress_bar(budget_bytes: int | None) -> Iterator[Callable[[Change, Outcome[Any]], None]]:
+def progress_bar(budget_bytes: int | None) -> Iterator[Callable[[Sequence[Change], Outcome], None]]:
     """Yields the `progress` hook of `search`. The bar is wiped when the block ends."""
     with _in_notebook() if _is_notebook() else _on_terminal() as show:
-        yield lambda change, outcome: show(_status(change, outcome, budget_bytes))
+        yield lambda changes, outcome: show(_status(changes[-1], outcome, budget_bytes))
 
 
-def _status(change: Change, outcome: Outcome[Any], budget_bytes: int | None) -> str:
+def _status(change: Change, outcome: Outcome, budget_bytes: int | None) -> str:
     """Nobody knows how many compilations are to come, so the bar is the way from the original to the budget."""
     start_bytes, best_bytes = outcome.compiled[0].allocated_bytes, outcome.best.allocated_bytes
     filled = _BAR_WIDTH * (start_bytes - best_bytes) // max(start_bytes - (budget_bytes or 0), 1)

@@ -29,6 +29,8 @@ def headline(account: Account) -> str:
 
 
 def verdict(account: Account) -> str:
+    if account.budget_bytes is None and account.is_given:
+        return "That is with the plan that was given."
     if account.budget_bytes is None and account.outcome.was_cut_short:
         return "That is the smallest program found before the search was cut short."
     if account.budget_bytes is None:
@@ -40,7 +42,8 @@ def verdict(account: Account) -> str:
     if account.fits:
         said = f"It fits {budget}{'' if account.edits else ' already'}, with {margin} to spare."
     else:
-        said = f"It does not fit {budget}: the smallest program found is {margin} over."
+        found = "with the plan that was given, it" if account.is_given else "the smallest program found"
+        said = f"It does not fit {budget}: {found} is {margin} over."
     if account.is_within_error:
         error = format_bytes(error_bytes(account.after_bytes))
         said += f" That is within the plan's error of about {error}, so a real run may go the other way."
@@ -67,6 +70,8 @@ def work(share: float | None) -> str:
 
 
 def saving(account: Account, edit: Edit) -> str:
+    if edit.is_share:
+        return f"saves about {format_bytes(edit.saving_bytes)}, its estimated share of what was {basis(account)}"
     return f"saves {format_bytes(edit.saving_bytes)}, {basis(account)}"
 
 
@@ -80,16 +85,17 @@ def code_lines(edit: Edit) -> list[str]:
     return [printable(line) for line in edit.code.splitlines()]
 
 
-def last_change(point: Point) -> str:
-    """A candidate is its parent and one more change."""
+def added_changes(account: Account, point: Point) -> str:
+    """Says what a candidate adds to its parent."""
     if not point.changes:
         return "As it is."
-    return (f"On top of {point.parent}: " if point.parent else "") + printable(point.changes[-1].summary)
+    added = point.changes[len(account.frontier[point.parent or 0].changes) :]
+    return (f"On top of {point.parent}: " if point.parent else "") + printable(" ".join(c.summary for c in added))
 
 
 def wants_remainder(account: Account) -> bool:
     """Once the budget is met, what remains is of no interest."""
-    return account.budget_bytes is None or account.fits is False
+    return account.fits is False or (account.budget_bytes is None and not account.is_given)
 
 
 def remainder(account: Account) -> Iterator[str]:
@@ -97,6 +103,7 @@ def remainder(account: Account) -> Iterator[str]:
     after = account.after
     if roles := verdicts.chief_roles(after):
         yield f"It is {roles}."
+    yield from account.obstacles
     kinds = after.dump.assignment.bytes_by_kind() if after.dump.assignment else {}
     fixed_bytes = account.after_bytes - kinds.get("temporary", 0)
     if account.budget_bytes is not None and fixed_bytes > account.budget_bytes:
@@ -116,10 +123,11 @@ def notes(account: Account) -> Iterator[str]:
         tried = len(outcome.compiled) + len(outcome.failures) - 1
         when = f"after trying {counted(tried, 'edit')}" if tried else "before its first edit"
         yield f"The search was cut short {when}, so a smaller program may exist."
-    for change, reason in outcome.failures:
+    for changes, reason in outcome.failures:
         said = " ".join(reason.split())
         said = said if len(said) <= _REASON_WIDTH else f"{said[:_REASON_WIDTH]}..."
-        yield f'"{change.summary.removesuffix(".")}" did not compile, and was left out: {said}'
+        summary = " ".join(change.summary for change in changes if change not in outcome.best.changes)
+        yield f'"{summary.removesuffix(".")}" did not compile, and was left out: {said}'
     yield from account.notes
     yield from what_is_not_counted(account.after)
     yield from notes_on_plan(account.after.dump, account.after.record)

@@ -182,5 +182,4 @@ CAUSE = Cause(
     remedies=(_MAP,),
     blames_construct=True,
     manual=_MANUAL,
-    shrunk_in=(JAX,),
 )

@@ -107,5 +107,4 @@ CAUSE = Cause(
     remedies=(_CHUNK,),
     blames_construct=True,
     manual=_MANUAL,
-    shrunk_in=(JAX,),
 )

@@ -300,5 +300,4 @@ CAUSE = Cause(
     blames_construct=True,
     values_wait=True,
     manual=_MANUAL,
-    shrunk_in=(JAX, TENSORFLOW, KERAS),
 )

@@ -220,5 +220,4 @@ CAUSE = Cause(
     trials=(Trial.SCHEDULER,),
     is_compilers_doing=True,
     manual=_MANUAL,
-    shrunk_in=(JAX,),
 )

@@ -89,5 +89,4 @@ CAUSE = Cause(
     blames_construct=True,
     is_compilers_doing=True,
     manual=_MANUAL,
-    shrunk_in=(JAX,),
 )

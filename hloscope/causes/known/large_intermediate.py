@@ -170,5 +170,4 @@ CAUSE = Cause(
     remedies=(_CHUNK, _CHUNK_UNDER_GRAD, _MAP, _MAP_ROWS),
     in_log=LogRule(_in_log, "An intermediate is far larger than the program's inputs and outputs"),
     manual=_MANUAL,
-    shrunk_in=(JAX,),
 )

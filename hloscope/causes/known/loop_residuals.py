@@ -246,5 +246,4 @@ CAUSE = Cause(
     in_log=LogRule(_in_log, "A loop stacks each trip's values for the backward pass"),
     values_wait=True,
     manual=_MANUAL,
-    shrunk_in=(JAX, TENSORFLOW, KERAS),
 )

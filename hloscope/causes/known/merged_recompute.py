@@ -151,5 +151,4 @@ CAUSE = Cause(
     values_wait=True,
     manual=_MANUAL,
     reads_eager=True,
-    shrunk_in=(JAX,),
 )

@@ -200,5 +200,4 @@ CAUSE = Cause(
     remedies=(_CHECKPOINT, _CHECKPOINT_OBJECT, _CHECKPOINT_FUNCTION, _CHECKPOINT_THE_REST),
     values_wait=True,
     manual=_MANUAL,
-    shrunk_in=(JAX, KERAS),
 )

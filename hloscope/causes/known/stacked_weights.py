@@ -135,5 +135,4 @@ CAUSE = Cause(
     detect=_detect,
     remedies=(_READ_ONCE,),
     manual=_MANUAL,
-    shrunk_in=(JAX, TENSORFLOW, KERAS),
 )

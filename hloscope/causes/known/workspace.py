@@ -59,5 +59,4 @@ CAUSE = Cause(
     remedies=(_CHUNK,),
     trials=(Trial.NO_AUTOTUNING,),
     manual=_MANUAL,
-    shrunk_in=(JAX,),
 )

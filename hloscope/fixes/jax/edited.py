@@ -15,9 +15,9 @@ import numpy
 from jax.extend import core
 
 from hloscope.fixes.edited import Edited
-from hloscope.fixes.jax.equations import effects_in
+from hloscope.fixes.jax.ir.equations import effects_in
+from hloscope.fixes.jax.ir.program import Block, Primitive
 from hloscope.fixes.jax.jitted import Change, Step, step_of
-from hloscope.fixes.jax.program import Block, Primitive
 from hloscope.fixes.jax.replay import first_line, rewriting
 from hloscope.fixes.verification import (
     NUDGE,

@@ -38,6 +38,13 @@ class Step:
     _shardings: KnownShardings = field(default_factory=dict)
 
     @property
+    def name(self) -> str:
+        function = self.bound.function
+        while isinstance(function, functools.partial):
+            function = function.func
+        return str(getattr(function, "__name__", type(function).__name__))
+
+    @property
     def can_be_changed(self) -> bool:
         """Not so for what is compiled in a way of its own, as by `jax.pmap`."""
         return self._heart is not None
@@ -73,7 +80,7 @@ class Step:
             args, kwargs = self.completed(args, kwargs)
             return inner(*args, **kwargs)
 
-        function.__name__ = getattr(self.bound.function, "__name__", type(self.bound.function).__name__)
+        function.__name__ = self.name
         if self.bound.args or self.bound.kwargs:
             vars(function)["__signature__"] = _signature(self.bound)
         return function

@@ -1,128 +1,130 @@
-"""The JAX side of the search: which rewrites a program's findings propose, and how a candidate is compiled."""
+"""The JAX side of the search: it traces the step once for the planner, and compiles and describes each plan."""
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
 
 from hloscope.analysis.explanation import Explanation
 from hloscope.dumps.files import ModuleFiles
-from hloscope.fixes import search
-from hloscope.fixes.jax.catalog import REWRITES
+from hloscope.fixes.jax.catalog import batches, with_edits
 from hloscope.fixes.jax.edited import EditedFunction
+from hloscope.fixes.jax.ir.program import Block
 from hloscope.fixes.jax.jitted import step_of
-from hloscope.fixes.jax.program import Block
-from hloscope.fixes.jax.replay import Choice, first_line, replayed, rewriting
-from hloscope.fixes.jax.rewrite import Context, Rewrite, Rewritten
-from hloscope.fixes.jax.rewrites import chunks
+from hloscope.fixes.jax.planning.obstacles import batch_that_fits, why_buffers_remain
+from hloscope.fixes.jax.planning.planner import Planner
+from hloscope.fixes.jax.planning.proposals import Proposals
+from hloscope.fixes.jax.replay import first_line, rewriting
+from hloscope.fixes.jax.rewrites.options import option_of
+from hloscope.fixes.plan import Edits, PlanError
+from hloscope.fixes.search import Candidate, Change, Outcome
 from hloscope.fixes.task import Task
+from hloscope.frameworks.base import JAX
 from hloscope.frameworks.libraries import library_of
 from hloscope.model.errors import HloscopeError
-from hloscope.model.findings import Finding
 from hloscope.runtime.jax_function import JaxSubject
 from hloscope.runtime.jax_lowering import Call
 from hloscope.runtime.trials import DISABLED_PASSES, listed_in
 
 _KEEPS_BARRIERS_ON_CPU = (0, 11)
-_OTHER_JIT = (
-    "Nothing was changed, since the function is compiled by something other than jax.jit, nnx.jit or filter_jit."
-)
+_OTHER_JIT = "the function is compiled by something other than jax.jit, nnx.jit or filter_jit"
 
 
-@dataclass(frozen=True)
-class State:
-    block: Block | None = None
-    """None for the user's function as it is."""
-    choices: tuple[Choice, ...] = ()
-    xla: Mapping[str, bool | int | str] = field(default_factory=dict)
-    failure: str | None = None
-    """Why the last edit could not be made."""
-
-    def changed(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return rewriting(function, lambda block: replayed(block, self.choices)) if self.choices else function
+class _Traced(BaseException):
+    """Ends a trace once the program is known. It passes through the handlers that libraries have for errors."""
 
 
 class JaxProblem:
-    def __init__(self, task: Task) -> None:
-        self._task, self._step = task, step_of(Call(task.function, task.args, task.kwargs))
-        self._original: Block | None = None
-        self.unedited = State()
+    subject = JAX
+
+    def __init__(self, task: Task, before: Explanation) -> None:
+        self._task, self._before = task, before
+        self._step = step_of(Call(task.function, task.args, task.kwargs))
+        module = before.dump.optimised
+        self._devices = module.partitions if module else 1
+        self.name = self._step.name
         self.notes: list[str] = []
+        self._budget_bytes: int | None = None
 
-    def edited(self, state: State) -> EditedFunction:
-        return EditedFunction(self._step, state.changed, state.xla)
-
-    def compile(self, state: State) -> tuple[ModuleFiles, Explanation]:
-        if state.failure:
-            raise HloscopeError(state.failure)
+    def proposals(self, outcome: Outcome) -> Iterator[Edits]:
+        self._budget_bytes = outcome.budget_bytes
         try:
-            return self._task.explain(self._subject(self._step.placed_with(state.changed, state.xla)))
+            yield from Proposals(self._planner, outcome)
+        except Exception as error:  # the best program so far is still right, and is worth more than a traceback
+            self.notes.append(f"No further edit was made, since {_cause_of(error)}.")
+
+    def compile(self, edits: Edits) -> tuple[ModuleFiles, Explanation]:
+        self._planner.applied(edits)  # a missing site is reported as such, and not as a failure to compile
+        try:
+            return self._task.explain(self._subject(self._step.placed_with(_changing(edits), self._options(edits))))
         except HloscopeError as error:
             raise HloscopeError(_cause_of(error)) from error
 
-    def ladders(self, state: State, explanation: Explanation) -> Iterator[search.Ladder[State]]:
-        block = state.block or self._traced()
-        if block is None:
-            return
-        library, used = library_of(explanation.dump.optimised), [choice.rewrite for choice in state.choices]
-        for rewrite, finding in _proposals(explanation):
-            if rewrite.is_repeatable or rewrite not in used:
-                yield _or_failure(self._ladder(state, block, rewrite, Context(explanation, finding, library)), rewrite)
-        if self._original and not {chunks.REWRITE, chunks.THROUGHOUT}.issuperset(used[:1]):
-            # The barriers of an earlier edit split the region that chunks could have taken in.
-            anew = self._ladder(State(), self._original, chunks.THROUGHOUT, state.choices[0].context)
-            yield _or_failure((replace(step, starts_over=True) for step in anew), chunks.REWRITE)
+    def describe(self, edits: Edits) -> list[Change]:
+        planner, library = self._planner, library_of(self._before.dump.optimised)
+        changes, earlier = [], edits[:0]
+        for rewrite, batch in batches(edits):
+            before, after = planner.applied(earlier).block, planner.applied(earlier + batch)
+            change = rewrite.describe(batch, before, after.ops, library)
+            if (options := self._options(earlier + batch)) != self._options(earlier):
+                code = f"jax.jit(step, compiler_options={options!r})"
+                change = replace(
+                    change, code=f"{change.code}\n{code}  # which the saving needs" if change.code else code
+                )
+            saving_bytes = planner.forecast(before).peak_bytes - planner.forecast(after.block).peak_bytes
+            changes.append(replace(change, edit_count=len(batch), predicted_bytes=saving_bytes))
+            earlier += batch
+        return changes
 
-    def _ladder(self, state: State, block: Block, rewrite: Rewrite, context: Context) -> Iterator[search.Step[State]]:
-        for rung, form in enumerate(rewrite.ladder(block, context)):
-            choices = (*state.choices, Choice(rewrite, context, rung))
-            xla = {**state.xla, **_options_for(form, context.explanation)}
-            edited = replace(state, block=form.block, choices=choices, xla=xla)
-            change = form.change if xla == state.xla else _with_options_shown(form.change, xla)
-            yield search.Step(change, edited, is_refinement=form.is_refinement)
+    def edited(self, edits: Edits) -> EditedFunction:
+        return EditedFunction(self._step, _changing(edits), self._options(edits))
 
-    def _traced(self) -> Block | None:
-        """Through the user's own jit, so that static arguments, shardings and the target are as in a compilation."""
+    def obstacles(self, best: Candidate) -> list[str]:
+        if "_planner" not in vars(self):  # the function could not be traced, and a note says so
+            return []
+        reasons = why_buffers_remain(self._planner.applied(best.edits).block, best.explanation, self._devices)
+        return [*reasons, *(batch_that_fits(best.explanation, self._budget_bytes) if self._budget_bytes else ())]
 
-        def keep(block: Block) -> Block:
-            self._original = block
-            return block
+    @functools.cached_property
+    def _planner(self) -> Planner:
+        """Traces through the user's own jit, so that static arguments and shardings are as in a compilation."""
+
+        def stop(block: Block) -> Block:
+            raise _Traced(block)
 
         if not self._step.can_be_changed:
-            self.notes.append(_OTHER_JIT)
-        elif self._original is None:
-            keeping = self._step.jitted_with(lambda pure: rewriting(pure, keep), {})
-            try:
-                self._subject(keeping).lower_for(self._task.target)
-            except HloscopeError as error:
-                self.notes.append(
-                    f"Nothing was changed, since the function's trace cannot be rebuilt: {_cause_of(error)}"
-                )
-                self._original = None
-        return self._original
+            raise PlanError(_OTHER_JIT)
+        try:
+            self._subject(self._step.jitted_with(lambda pure: rewriting(pure, stop), {})).lower_for(self._task.target)
+        except _Traced as traced:
+            return Planner(traced.args[0], self._before, self._devices)
+        raise PlanError(_OTHER_JIT)
 
     def _subject(self, jitted: Any) -> JaxSubject:
         return JaxSubject(jitted, *self._step.completed(self._task.args, self._task.kwargs))
 
+    def _options(self, edits: Edits) -> Mapping[str, bool | int | str]:
+        """A list of disabled passes replaces the one before it, so it repeats those that the original has."""
+        dump = self._before.dump
+        chosen = [option_of(edit, dump.backend) for edit in edits if edit.kind == "compiler_option"]
+        passes = [str(value) for name, value in chosen if name == DISABLED_PASSES]
+        drops_barriers = dump.backend == "cpu" and jax.__version_info__ < _KEEPS_BARRIERS_ON_CPU
+        if drops_barriers and any(rewrite.needs_barriers for rewrite, _ in batches(edits)):
+            passes.append("cse_barrier_expander")
+        options = dict(chosen)
+        if passes:
+            earlier = listed_in(os.path.dirname(dump.path), DISABLED_PASSES)
+            options[DISABLED_PASSES] = ",".join(dict.fromkeys([*earlier, *passes]))
+        return options
 
-def _with_options_shown(change: search.Change, xla: Mapping[str, object]) -> search.Change:
-    """Whoever writes the edit by hand needs the same options to get the same saving."""
-    code = f"jax.jit(step, compiler_options={dict(xla)!r})"
-    return replace(change, code=f"{change.code}\n{code}  # which the saving needs" if change.code else code)
 
-
-def _or_failure(ladder: search.Ladder[State], rewrite: Rewrite) -> Iterator[search.Step[State]]:
-    """A rewrite that raises ends its own ladder, with a step that fails to compile, and the search goes on."""
-    try:
-        yield from ladder
-    except Exception as error:
-        name = rewrite.ladder.__module__.rpartition(".")[2]
-        change = search.Change(name, f"Rewrite the program's {name}.", (), "")
-        yield search.Step(change, State(failure=f"the edit could not be made ({first_line(error)})"))
+def _changing(edits: Edits) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return lambda function: rewriting(function, functools.partial(with_edits, edits=edits)) if edits else function
 
 
 def _cause_of(error: BaseException) -> str:
@@ -130,26 +132,3 @@ def _cause_of(error: BaseException) -> str:
     while isinstance(error, HloscopeError) and error.__cause__:
         error = error.__cause__
     return str(error) if isinstance(error, HloscopeError) else first_line(error)
-
-
-def _proposals(explanation: Explanation) -> list[tuple[Rewrite, Finding | None]]:
-    """By the saving that the timeline's replay predicts for each finding, and then the guesses."""
-    proposed: dict[Rewrite, Finding | None] = {}
-    for finding in explanation.findings:
-        for rewrite in REWRITES:
-            if finding.cause in rewrite.causes:
-                proposed.setdefault(rewrite, finding)
-    guesses = [(rewrite, None) for rewrite in REWRITES if rewrite.is_worth_a_guess and rewrite not in proposed]
-    return [*proposed.items(), *guesses]
-
-
-def _options_for(form: Rewritten, explanation: Explanation) -> dict[str, bool | int | str]:
-    """A list of disabled passes replaces the one before it, so it repeats those that the program was compiled with."""
-    options = dict(form.xla)
-    passes = [str(options[DISABLED_PASSES])] if DISABLED_PASSES in options else []
-    if form.needs_barriers and explanation.dump.backend == "cpu" and jax.__version_info__ < _KEEPS_BARRIERS_ON_CPU:
-        passes.append("cse_barrier_expander")
-    if passes:
-        earlier = listed_in(os.path.dirname(explanation.dump.path), DISABLED_PASSES)
-        options[DISABLED_PASSES] = ",".join(dict.fromkeys([*earlier, *passes]))
-    return options

@@ -5,29 +5,22 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import primitives
 
-from hloscope.fixes.jax.derivatives import run_with_rules_of, with_rules_kept
-from hloscope.fixes.jax.program import Block, Value
-from hloscope.fixes.jax.rewrite import Context, Rewrite
-from hloscope.fixes.jax.ties import with_ties_joined
-from hloscope.fixes.jax.tracing import block_of
+from hloscope.fixes.jax.ir.labels import labelled
+from hloscope.fixes.jax.ir.program import Block, Value
+from hloscope.fixes.jax.ir.running import run
+from hloscope.fixes.jax.ir.ties import with_ties_joined
+from hloscope.fixes.jax.ir.tracing import block_of
 from hloscope.model.errors import HloscopeError
 
 
-class Choice(NamedTuple):
-    """An edit that the search chose, in a form that applies to any trace."""
-
-    rewrite: Rewrite
-    context: Context
-    rung: int
-
-
 def rewriting(function: Callable[..., Any], rewrite: Callable[[Block], Block]) -> Callable[..., Any]:
-    """Each call traces `function` anew, as `jax.jit` would for new shapes, so no stale plan can run.
+    """Each call traces `function` anew, as `jax.jit` would for new shapes, so no stale program can run.
 
     The trace closes over the arguments, so what is static stays static.
     """
@@ -42,35 +35,51 @@ def rewriting(function: Callable[..., Any], rewrite: Callable[[Block], Block]) -
             returned.append(_Split(function(*own_args, **own_kwargs)))
             return returned[0].arrays
 
-        original, tracers = _with_tracers_as_inputs(jax.make_jaxpr(arrays)())
+        jaxpr = jax.make_jaxpr(arrays)()
         try:
-            results = run_with_rules_of(original, rewrite(original), tracers)
-            results = list(map(_as_typed, results, original.outputs))
+            return returned[0].with_arrays(_run_rewritten(jaxpr, rewrite))
+        except HloscopeError:
+            raise
         except Exception as error:
             raise HloscopeError(
                 f"the edits do not apply to these arguments ({first_line(error)}). Call shrink() again with them."
             ) from error
-        return returned[0].with_arrays(results)
 
     return rewritten
 
 
-def replayed(block: Block, choices: Sequence[Choice]) -> Block:
-    """With other shapes a ladder may be shorter, or empty."""
-    for rewrite, context, rung in choices:
-        for form in list(itertools.islice(rewrite.ladder(block, context), rung + 1))[-1:]:
-            block = form.block
-    return block
+def _run_rewritten(jaxpr: Any, rewrite: Callable[[Block], Block]) -> Sequence[Any]:
+    """Whoever differentiates the result gets the original's derivative, and then only the original runs.
+
+    The rewritten ops would not do. They have lost their own rules, such as that of `relu` at zero, and a loop over
+    parts would share a maximum's gradient unevenly among ties.
+    """
+    is_given = [isinstance(constant, (jax.core.Tracer, jax.Ref)) for constant in jaxpr.consts]
+    original = labelled(block_of(jaxpr, opened=is_given).rewritten(with_ties_joined))
+    edited = rewrite(original)
+    fixed = [None if given else constant for constant, given in zip(jaxpr.consts, is_given, strict=True)]
+    positions, inner = list(itertools.compress(itertools.count(), is_given)), jaxpr.jaxpr
+
+    @jax.custom_jvp
+    def function(*arguments: Any) -> list[Any]:
+        return list(map(_as_typed, run(edited, *arguments), original.outputs))
+
+    def derivative(primals: Any, tangents: Any) -> Any:
+        given = dict(zip(positions, primals, strict=True))
+        moving = {at: t for at, t in zip(positions, tangents, strict=True) if not isinstance(t, SymbolicZero)}
+
+        def of_moving(moved: dict[int, Any]) -> Any:
+            return jax.core.eval_jaxpr(inner, [(given | moved).get(at, own) for at, own in enumerate(fixed)])
+
+        return jax.jvp(of_moving, ({at: given[at] for at in moving},), (moving,))
+
+    function.defjvp(derivative, symbolic_zeros=True)
+    results: Sequence[Any] = function(*itertools.compress(jaxpr.consts, is_given))
+    return results
 
 
 def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".partition("\n")[0]
-
-
-def _with_tracers_as_inputs(jaxpr: Any) -> tuple[Block, list[Any]]:
-    is_traced = [isinstance(constant, jax.core.Tracer) for constant in jaxpr.consts]
-    block = block_of(jaxpr, opened=is_traced).rewritten(with_ties_joined)
-    return with_rules_kept(block), list(itertools.compress(jaxpr.consts, is_traced))
 
 
 def _as_typed(result: Any, original: Value) -> Any:

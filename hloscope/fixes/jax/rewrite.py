@@ -1,56 +1,91 @@
-"""What a rewrite is given, and what it hands back."""
+"""The three parts of a rewrite, and what each is given. docs/architecture.md says how to add one."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
 
 from hloscope.analysis.explanation import Explanation
-from hloscope.fixes.jax.program import Block, Op
+from hloscope.fixes.jax.ir.program import Block, Op
+from hloscope.fixes.jax.planning.forecast import Forecast
+from hloscope.fixes.plan import Edits
 from hloscope.fixes.search import Change
-from hloscope.model.findings import Finding
 from hloscope.model.hlo import Source
 
 _MOST_SOURCES = 4
 
 
+class Stage(IntEnum):
+    """The order of a plan's edits. Each stage works on what the earlier ones leave, and would hinder them."""
+
+    BRANCHES = 0
+    SCANS = 1
+    WIDE_CHUNKS = 2
+    CHUNKS = 3
+    BLOCKS = 4
+    FENCES = 5
+    OPTIONS = 6
+
+
 @dataclass(frozen=True)
-class Context:
+class Option:
+    """Like edits that the planner can take at any strength from 1 to `levels`. A higher level adds more time."""
+
+    stage: Stage
+    key: Hashable
+    """Tells this option from the others of its stage."""
+    levels: int = field(compare=False)
+    first_level: int = field(compare=False)
+    """The level at which to judge whether it is worth taking."""
+    edits: Callable[[Block, int], Edits] = field(compare=False)
+    """Takes the program as the earlier options leave it, and a level."""
+    causes: tuple[str, ...] = field(default=(), compare=False)
+    """If the finding that saves most has one of these causes, the option is tried before anything is planned."""
+
+
+@dataclass(frozen=True)
+class Situation:
+    """What a rewrite may look at when it proposes options."""
+
+    block_for: Callable[[Stage], Block]
+    """Gives the program with the edits so far, up to and including a stage."""
+    forecast: Forecast
+    """The prediction for the program with all edits so far."""
+    ratio: float
+    """How many times smaller the temporaries should become."""
     explanation: Explanation
-    """Of the program as it stands, compiled."""
-    finding: Finding | None
-    """The one that proposed this rewrite. None when the findings' own proposals were not enough."""
-    library: str | None
-    """What the model is written with, from `frameworks.libraries`."""
+    """The latest program that was compiled."""
+    devices: int
 
 
-@dataclass(frozen=True)
-class Rewritten:
+class Applied(NamedTuple):
     block: Block
-    change: Change
-    xla: Mapping[str, bool | int | str] = field(default_factory=dict)
-    """Compiler options to add. A list of passes to disable is merged with the user's."""
-    needs_barriers: bool = False
-    """The edit does nothing if the compiler drops barriers, as it does on a CPU up to JAX 0.10."""
-    is_refinement: bool = False
-    """See `search.Step`."""
+    ops: Sequence[Op]
+    """The ops that the edits took hold of, as they were before."""
 
 
 @dataclass(frozen=True)
 class Rewrite:
-    causes: tuple[str, ...]
-    """The findings that propose it."""
-    ladder: Callable[[Block, Context], Iterable[Rewritten]]
-    """A few forms, the least added work first. None if it has nothing to gain: each costs a compilation."""
-    is_worth_a_guess: bool = False
-    """Whether to try it also when no finding proposes it."""
-    is_repeatable: bool = False
-    """Whether it can gain more from a program that it has rewritten before."""
+    kinds: tuple[str, ...]
+    propose: Callable[[Situation], Iterable[Option]]
+    apply: Callable[[Block, Edits], Applied]
+    """Takes edits that differ only in their sites. It needs no analysis, and raises `PlanError` for a missing site."""
+    describe: Callable[[Edits, Block, Sequence[Op], str | None], Change]
+    """Takes the edits, the program before them, the ops that they took hold of, and the user's library."""
+    needs_barriers: bool = False
+    """True if the edit does nothing once the compiler drops barriers, as it does on a CPU up to JAX 0.10."""
+
+
+def share_of(count: int, level: int, levels: int) -> int:
+    """Says how many of `count` sites a level takes. Earlier edits may have changed their number."""
+    return -(-count * level // levels)
 
 
 def lines_of(ops: Iterable[Op]) -> tuple[Source, ...]:
-    """The user's lines, by the bytes that the ops make there."""
+    """Gives the user's lines, in the order of the bytes that the ops make there."""
     sizes: Counter[Source] = Counter()
     for op in ops:
         for source in op.site.sources[:1]:

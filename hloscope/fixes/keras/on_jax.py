@@ -55,7 +55,7 @@ def _has_effects(jaxpr: Any) -> bool:
     """Keras also runs on versions of JAX that the rewrites cannot be imported with. Those print every body."""
     if jax.__version_info__ < OLDEST_JAX:
         return bool(jaxpr.effects) or "pure_callback[" in str(jaxpr)
-    from hloscope.fixes.jax.equations import has_effects
+    from hloscope.fixes.jax.ir.equations import has_effects
 
     return any(map(has_effects, jaxpr.eqns))
 

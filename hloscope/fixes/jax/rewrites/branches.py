@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
-from hloscope.fixes.jax.naming import callee_of
-from hloscope.fixes.jax.program import Block, Cond, Op
-from hloscope.fixes.jax.recompute import chained, own_copy, remaking
-from hloscope.fixes.jax.rewrite import Context, Rewrite, Rewritten, lines_of
+from hloscope.fixes.jax.ir.labels import label_in, site_of
+from hloscope.fixes.jax.ir.program import Block, Cond, Label, Op
+from hloscope.fixes.jax.rewrite import Applied, Option, Rewrite, Situation, Stage, lines_of
+from hloscope.fixes.jax.rewrites.naming import callee_of
+from hloscope.fixes.jax.rewrites.recompute import chained, own_copy, remaking
+from hloscope.fixes.plan import Edits, PlannedEdit
 from hloscope.fixes.search import Change
 from hloscope.model.units import counted
 
 
-def with_branches_repeated(block: Block, done: list[Cond]) -> Block:
-    """From the outside in, since repeating a branch brings the conditionals inside it together with their own."""
+def with_branches_repeated(block: Block, done: list[Cond], wanted: Container[Label | None] | None = None) -> Block:
+    """Works from the outside in, since repeating a branch brings the conditionals inside it together with their own.
+
+    `wanted` holds the labels of the forward conditionals to repeat, and None stands for all.
+    """
+    count = len(done)
     for backward in [op for op in block.ops if isinstance(op, Cond) and op.site.is_backward]:
-        if (forward := _forward_of(block, backward)) and (merged := _merged(forward, backward)):
+        forward = _forward_of(block, backward)
+        if forward and (wanted is None or forward.site.label in wanted) and (merged := _merged(forward, backward)):
             block = block.with_ops(merged if op is backward else op for op in block.ops)
             done.append(forward)
-    block = _without_unread_results(block)
-    return block.with_ops(op.with_blocks([with_branches_repeated(b, done) for b in op.blocks]) for op in block.ops)
+    block = _without_unread_results(block) if len(done) > count else block
+    return block.with_ops(op.rewritten(lambda inner: with_branches_repeated(inner, done, wanted)) for op in block.ops)
 
 
 def _forward_of(block: Block, backward: Cond) -> Cond | None:
@@ -55,17 +62,39 @@ def _without_unread_results(block: Block) -> Block:
     return block.with_ops(map(narrowed, block.ops)).pruned()
 
 
-def _ladder(block: Block, context: Context) -> Iterator[Rewritten]:
-    done: list[Cond] = []
-    rewritten = with_branches_repeated(block, done)
-    if done:
-        branch = callee_of(done, "branch").checkpointed(context.library)
-        if any(len(cond.branches) > 2 for cond in done):
-            code = f"lax.switch(index, [{branch}, ...], *operands)  # each branch"
-        else:
-            code = f"lax.cond(predicate, {branch}, other_branch, *operands)"
-        summary = f"Recompute the branch of {counted(len(done), 'conditional')} in the backward pass."
-        yield Rewritten(rewritten, Change("recompute_branches", summary, lines_of(done), code))
+def _sites(block: Block) -> list[Cond]:
+    found: list[Cond] = []
+    with_branches_repeated(block, found)
+    return list({cond.site.label: cond for cond in found}.values())
 
 
-REWRITE = Rewrite(("cond_residuals",), _ladder, is_worth_a_guess=True)
+def _propose(situation: Situation) -> Iterator[Option]:
+    """A level takes that many conditionals from the first on, since those hold their residuals longest."""
+    sites = [site_of(cond) for cond in _sites(situation.block_for(Stage.BRANCHES))]
+
+    def edits(block: Block, level: int) -> Edits:
+        return tuple(PlannedEdit("recompute_branches", site) for site in sites[:level])
+
+    if sites:
+        yield Option(Stage.BRANCHES, None, len(sites), len(sites), edits)
+
+
+def _apply(block: Block, edits: Edits) -> Applied:
+    wanted, done = {label_in(block, edit): edit for edit in edits}, list[Cond]()
+    block = with_branches_repeated(block, done, wanted)
+    for label in wanted.keys() - {cond.site.label for cond in done}:
+        raise wanted[label].without_site()
+    return Applied(block, done)
+
+
+def _describe(edits: Edits, block: Block, conds: Sequence[Op], library: str | None) -> Change:
+    branch = callee_of(conds, "branch").checkpointed(library)
+    if any(len(cond.blocks) > 2 for cond in conds):
+        code = f"lax.switch(index, [{branch}, ...], *operands)  # each branch"
+    else:
+        code = f"lax.cond(predicate, {branch}, other_branch, *operands)"
+    summary = f"Recompute the branch of {counted(len(edits), 'conditional')} in the backward pass."
+    return Change("recompute_branches", summary, lines_of(conds), code)
+
+
+REWRITE = Rewrite(("recompute_branches",), _propose, _apply, _describe)

@@ -1,132 +1,209 @@
-"""Computes a large value a part at a time, together with the ops that make it and those that use it up."""
+"""Computes a large value a part at a time, together with the ops that make it and those that use it up.
+
+An edit's site is the op that makes the value. If its region takes in a forward and a backward pass, and sums the
+gradients, the parts are microbatches.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
-from hloscope.fixes.jax.chunk_loops import in_chunks
-from hloscope.fixes.jax.program import Block, Op, Primitive, Value, spliced
-from hloscope.fixes.jax.regions import Region, regions_around
-from hloscope.fixes.jax.rewrite import Context, Rewrite, Rewritten, lines_of
+from hloscope.fixes.jax.ir.labels import label_in, site_of
+from hloscope.fixes.jax.ir.program import Block, Label, Loop, Op
+from hloscope.fixes.jax.parts.loops import in_chunks
+from hloscope.fixes.jax.parts.regions import Region, region_around
+from hloscope.fixes.jax.rewrite import Applied, Option, Rewrite, Situation, Stage, lines_of
+from hloscope.fixes.plan import Edits, PlannedEdit
 from hloscope.fixes.search import Change
 from hloscope.frameworks.libraries import LINEN, NNX
 from hloscope.model.units import counted
 
-_COUNTS = (16, 32, 128, 512, 2048)
-"""Sixteen parts keep a device busy and remove most of a value. More help only where it dwarfs all else."""
-_LIKE_THE_LARGEST = 4
-"""A value with more than this fraction of the largest one's elements gets a loop too."""
-_MOST_PASSES = 3
+REACHES = (12, 4096)
+"""A region spreads through the values that have more than this fraction of its seed's elements."""
+MOST_PASSES = 3
 """A softmax over the axis itself needs three. With more, recomputing would cost more than the original."""
-_MOST_OF_THE_PROGRAM = 0.8
-"""Of the bytes that all ops make."""
-_CODE = """\
+_MOST_CHUNKS = 4096
+_MOST_SEEDS = 3
+_LEAST_SHARE = 0.04
+"""Like values that together hold less of the predicted peak seed no region."""
+_CHUNK_CODE = """\
 def part(chunk):  # the computation at {place}, for {size:,} of the {length:,} entries of its axis
     ...
-results = jax.lax.map({body}, inputs.reshape({count}, -1, *inputs.shape[1:])){after}"""
-_MODULE_NOTE = "\n# Call modules inside `part` through their pure form: {pure}."
+results = jax.lax.map({body}, inputs.reshape({count}, -1, *inputs.shape[1:]))  # then sum or join them"""
+_MICROBATCH_CODE = """\
+def add(total, part):  # a part has {size:,} of the {length:,} entries of the axis; divide a mean's total by {count}
+    return jax.tree.map(jnp.add, total, jax.grad(loss)(params, part)), None
+parts = jax.tree.map(lambda x: x.reshape({count}, -1, *x.shape[1:]), batch)
+grads, _ = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, params), parts)"""
+_MODULE_NOTE = "\n# Call modules inside the loop through their pure form: {pure}."
 _PURE_FORMS = {LINEN: "module.apply(variables, chunk)", NNX: "nnx.merge(graphdef, state)(chunk)"}
 
 
-@dataclass
-class _Chunker:
-    largest_size: int
-    count: int
-    done: list[tuple[Value, Region]] = field(default_factory=list)
-
-    def __call__(self, block: Block) -> Block:
-        """From the outside in, since a loop or a conditional may be taken into chunks as a whole."""
-        block = self._chunked(block)
-        return block.with_ops(op.with_blocks(list(map(self, op.blocks))) for op in block.ops)
-
-    def _chunked(self, original: Block) -> Block:
-        block, before = _opened(original), len(self.done)
-        tried: set[Value] = set()
-        while seed := self._next_seed(block, tried):
-            regions = list(regions_around(block, seed, self._large(block)))
-            tried.update([seed], *(op.outputs for region in regions for op in region.axes))
-            best = min(regions, key=self._cost, default=None)
-            if best and self._is_worth_it(best, seed):
-                block = in_chunks(best, self.count)
-                self.done.append((seed, best))
-        return block if len(self.done) > before else original
-
-    def _next_seed(self, block: Block, tried: set[Value]) -> Value | None:
-        seeds = (v for v in block.makers if v not in tried and v.size * _LIKE_THE_LARGEST > self.largest_size)
-        return max(seeds, key=lambda value: (value.size, value.size_bytes), default=None)
-
-    def _large(self, block: Block) -> frozenset[Value]:
-        """What would be larger than a chunk if it were left whole."""
-        return frozenset(value for value in block.makers if value.size * _COUNTS[0] > self.largest_size)
-
-    def _cost(self, region: Region) -> tuple[int, int, int, int]:
-        """What it saves, then the work: each pass repeats some, and each part adds to every sum."""
-        saved_bytes = region.chunked_bytes - region.chunked_bytes // min(region.length, self.count)
-        sum_bytes = sum(value.size_bytes for value in region.whole if region.position_in(value) is None)
-        return -saved_bytes, region.pass_count, sum_bytes, -region.length
-
-    def _is_worth_it(self, region: Region, seed: Value) -> bool:
-        is_chunked = region.position_in(seed) is not None and seed not in region.whole
-        return is_chunked and region.pass_count <= _MOST_PASSES
+def _propose(situation: Situation) -> Iterator[Option]:
+    """A seed that lies in the region of an earlier one would only find that region again."""
+    covered: set[tuple[Label | None, int]] = set()
+    known: set[frozenset[tuple[Label | None, object]]] = set()
+    program = situation.block_for(Stage.CHUNKS)
+    for (label, result), reach in itertools.product(_seeds(situation), REACHES):
+        found = [(block, op) for block in program.everywhere() for op in block.ops if op.site.label == label]
+        if not found or (label, reach) in covered:
+            continue
+        block, op = max(found, key=lambda pair: pair[1].outputs[result].size)
+        for position, region in _best_regions(block, op, result, reach, situation):
+            covered.update((each.site.label, reach) for each in region.axes)
+            signature = frozenset((each.site.label, axis.outputs) for each, axis in region.axes.items())
+            if signature not in known:
+                known.add(signature)
+                yield _option(program, op, result, position, region, reach, situation)
 
 
-def _ladder(block: Block, context: Context, least_share: float = 0.0) -> Iterator[Rewritten]:
-    values = [value for each in block.everywhere() for value in each.makers]
-    for count in _COUNTS if values else ():
-        chunker = _Chunker(max(value.size for value in values), count)
-        rewritten = chunker(block)
-        chunked_bytes = sum(region.chunked_bytes for _, region in chunker.done)
-        if not chunker.done or chunked_bytes < least_share * sum(value.size_bytes for value in values):
-            return
-        yield Rewritten(rewritten, _change(chunker, context), is_refinement=count > _COUNTS[0])
-        if all(region.length <= count for _, region in chunker.done):
-            return
+def _seeds(situation: Situation) -> list[tuple[Label, int]]:
+    """Gives one op and result for each of the largest groups of like values at the peak, and the loops around them."""
+    sizes: Counter[object] = Counter()
+    examples: dict[object, list[tuple[Op, int]]] = {}
+    for held in situation.forecast.at_peak:
+        label = held.op.site.label
+        if label and "/" not in label.primitive:  # no plan can name an op that another edit has added
+            key = (label.function, label.line_digest, held.value.shape)
+            sizes[key] += held.size_bytes
+            loops = [op for op in held.enclosing if not isinstance(op, Loop) and op.outputs]
+            around = [(op, max(range(len(op.outputs)), key=lambda at: op.outputs[at].size)) for op in loops[:1]]
+            examples.setdefault(key, [(held.op, held.op.outputs.index(held.value)), *around])
+    large = [
+        key for key, size in sizes.most_common(_MOST_SEEDS) if size >= _LEAST_SHARE * situation.forecast.peak_bytes
+    ]
+    keys = large or [key for key, _ in sizes.most_common(1)]
+    return list(dict.fromkeys((op.site.label, at) for key in keys for op, at in examples[key] if op.site.label))
 
 
-def _opened(block: Block) -> Block:
-    """With calls such as `relu` inlined, since a call's body has fixed shapes."""
-    ops: list[Op] = []
-    stand_ins: dict[Value, Value] = {}
-    for op in (original.reading(stand_ins) for original in block.ops):
-        if isinstance(op, Primitive) and op.body:
-            inner, results = spliced(_opened(op.body), op.inputs, op.site)
-            ops += inner
-            stand_ins.update(zip(op.outputs, results, strict=True))
-        else:
-            ops.append(op)
-    return Block(block.inputs, tuple(ops), tuple(stand_ins.get(value, value) for value in block.outputs))
+def _best_regions(block: Block, op: Op, result: int, reach: int, situation: Situation) -> list[tuple[int, Region]]:
+    """Ranks the axes by what they save, and then by the work that they add. The second may allow more parts."""
+
+    def cost(region: Region) -> tuple[float, int, int]:
+        parted = (v for v, slot in region.made.items() if isinstance(slot, int) and v not in region.whole)
+        saved_bytes = sum(value.size_bytes for value in parted) * (1 - 1 / min(region.units, 4 * situation.ratio))
+        pairs = (pair for op, axis in region.axes.items() for pair in zip(op.inputs, axis.inputs, strict=True))
+        each_trip = {value for value, slot in pairs if slot is None} | {
+            v for v in region.whole if region.made[v] == "add"
+        }
+        trip_bytes = sum(value.size_bytes for value in each_trip)
+        return -saved_bytes / region.pass_count**0.5 + min(region.units, situation.ratio) * trip_bytes, 0, -region.units
+
+    if result >= len(op.outputs):
+        return []
+    seed = op.outputs[result]
+    regions = (
+        (position, region_around(block, seed, position, reach, situation.devices))
+        for position in range(len(seed.shape))
+    )
+    usable = [(at, region) for at, region in regions if region and 0 < region.pass_count <= MOST_PASSES]
+    ranked = sorted(usable, key=lambda pair: cost(pair[1]))
+    return [*ranked[:1], *[pair for pair in ranked[1:] if pair[1].units > ranked[0][1].units][:1]]
 
 
-def _change(chunker: _Chunker, context: Context) -> Change:
-    seed, region = chunker.done[0]
-    ops = [op for _, each in chunker.done for op in each.block.ops if op in each.axes]
-    sources, count = lines_of(ops), min(chunker.count, region.length)
-    has_gradient = any(op.site.is_backward for op in ops)
-    summary = f"Compute {seed.aval.str_short(short_dtypes=True)} in {count} chunks along its axis of {region.length:,}"
-    if has_gradient:
-        summary += ", with its gradient"
-    if len(chunker.done) > 1:
-        summary += f", and likewise in {counted(len(chunker.done) - 1, 'more place')}"
-    code = _CODE.format(
+def _option(
+    program: Block, op: Op, result: int, position: int, region: Region, reach: int, situation: Situation
+) -> Option:
+    """One option takes all the like sites that the region leaves out, such as the attention of every layer."""
+
+    def likeness(each: Op) -> object:
+        label = each.site.label
+        return label and (
+            label.function,
+            label.line_digest,
+            label.primitive,
+            each.site.is_backward,
+            [v.shape for v in each.outputs],
+        )
+
+    covered = {each.site.label for each in region.axes} - {op.site.label}
+    like = [each for block in program.everywhere() for each in block.ops if likeness(each) == likeness(op)]
+    sites = {each.site.label: site_of(each) for each in like if each.site.label not in covered}
+    stage = Stage.WIDE_CHUNKS if region.is_wide and region.block is program else Stage.CHUNKS
+    gradients = {region.made[value] for value in region.whole if region.block.makers[value].site.is_backward}
+    has_forward_pass = not all(each.site.is_backward for each in region.axes)
+    is_microbatch = region.is_wide and has_forward_pass and gradients == {"add"}
+    counts = _counts(region.units)
+
+    def edits(block: Block, level: int) -> Edits:
+        parameters = {"result": result, "axis": position, "chunks": counts[level - 1], "reach": reach}
+        parameters["devices"] = situation.devices
+        kind = "microbatch" if is_microbatch else "chunk"
+        return tuple(PlannedEdit(kind, site, parameters) for label, site in sites.items() if label in block.labels)
+
+    wanted = 1.2 * situation.ratio if stage is Stage.WIDE_CHUNKS else max(2 * situation.ratio, 8)
+    first_level = next((level for level, count in enumerate(counts, 1) if count >= wanted), len(counts))
+    return Option(stage, (frozenset(sites), result, position), len(counts), first_level, edits)
+
+
+@functools.cache
+def _counts(units: int) -> list[int]:
+    """Each count is about half as many again as the one before. A divisor spares the code for a smaller last part."""
+    counts, most = [1], min(units, _MOST_CHUNKS)
+    while counts[-1] < most:
+        low = max(counts[-1] + 1, int(1.3 * counts[-1]))
+        near = range(min(low, most), min(2 * counts[-1], most) + 1)
+        counts.append(next((count for count in near if units % count == 0), near[len(near) // 2]))
+    return counts[1:]
+
+
+def _apply(program: Block, edits: Edits) -> Applied:
+    result, position, chunks, reach, devices = (
+        edits[0].parameter(name, int) for name in ("result", "axis", "chunks", "reach", "devices")
+    )
+    if min(result, position, chunks - 2, reach - 1, devices - 1) < 0:
+        raise edits[0].damaged("has a parameter that is too small")
+    wanted = {label_in(program, edit): edit for edit in edits}
+    done: list[Op] = []
+
+    def chunked(block: Block) -> Block:
+        """Works from the outside in, since a loop or a conditional may be taken into chunks as a whole."""
+        if block.labels.isdisjoint(wanted):
+            return block
+        before, taken = set(block.ops), set[Op]()
+        for op in [op for op in block.ops if op.site.label in wanted]:
+            if result >= len(op.outputs) or position >= len(op.outputs[result].shape):
+                raise wanted[op.site.label].without_site()
+            if op in taken or op.outputs[result] not in block.makers:
+                continue
+            # With other shapes the axis may be too short to split, and the value is then small.
+            if region := region_around(block, op.outputs[result], position, reach, devices):
+                done.extend([op, *region.axes])
+                taken.update(region.axes)
+                block = in_chunks(region, chunks)
+        return block.with_ops(op.rewritten(chunked) if op in before else op for op in block.ops)
+
+    return Applied(chunked(program), done)
+
+
+def _describe(edits: Edits, block: Block, ops: Sequence[Op], library: str | None) -> Change:
+    edit, sources = edits[0], lines_of(ops)
+    if not ops:
+        return Change(edit.kind, "Leave a value whole, since its axis is too short for chunks.", (), "")
+    seed = ops[0].outputs[edit.parameter("result", int)]
+    length, count = seed.shape[edit.parameter("axis", int)], edit.parameter("chunks", int)
+    count, has_gradient = min(count, length), any(op.site.is_backward for op in ops)
+    shape = seed.aval.str_short(short_dtypes=True)
+    if edit.kind == "microbatch":
+        summary = f"Run the forward and backward pass in {count} microbatches along the axis of {length:,} in {shape}, and sum the gradients"
+    else:
+        summary = f"Compute {shape} in {count} chunks along its axis of {length:,}"
+        summary += ", with its gradient" if has_gradient else ""
+    if len(edits) > 1:
+        summary += f", and likewise in {counted(len(edits) - 1, 'more place')}"
+    code = (_MICROBATCH_CODE if edit.kind == "microbatch" else _CHUNK_CODE).format(
         place=sources[0].short if sources else "this place",
-        size=-(-region.length // count),
-        length=region.length,
+        size=-(-length // count),
+        length=length,
         body="jax.checkpoint(part)" if has_gradient else "part",
         count=count,
-        after="  # then sum or join them",
     )
-    if context.library in _PURE_FORMS:
-        code += _MODULE_NOTE.format(pure=_PURE_FORMS[context.library])
-    return Change("chunk", f"{summary}.", sources, code)
+    if library in _PURE_FORMS:
+        code += _MODULE_NOTE.format(pure=_PURE_FORMS[library])
+    return Change(edit.kind, f"{summary}.", sources, code)
 
 
-REWRITE = Rewrite(
-    ("large_intermediate", "cond_reserved_branch", "cond_as_select", "workspace"),
-    _ladder,
-    is_worth_a_guess=True,
-    is_repeatable=True,
-)
-THROUGHOUT = Rewrite((), functools.partial(_ladder, least_share=_MOST_OF_THE_PROGRAM))
-"""Only if the chunks take in nearly the whole program, as parts of a batch do. Then they need no other edit."""
+REWRITE = Rewrite(("chunk", "microbatch"), _propose, _apply, _describe)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from hloscope.fixes.jax.program import Block, Op, Value, barrier
-from hloscope.fixes.jax.rewrite import Context, Rewrite, Rewritten, lines_of
+from hloscope.causes.edits import kinds_against
+from hloscope.fixes.jax.ir.labels import label_in, site_of
+from hloscope.fixes.jax.ir.program import Block, Op, Value, barrier
+from hloscope.fixes.jax.rewrite import Applied, Option, Rewrite, Situation, Stage, lines_of
+from hloscope.fixes.plan import Edits, PlannedEdit
 from hloscope.fixes.search import Change
+from hloscope.frameworks.base import JAX
 from hloscope.memory.spans import series
 from hloscope.model.units import counted
 
@@ -45,27 +49,40 @@ def _fenced(block: Block, places: list[int]) -> Block:
     for at, op in enumerate(block.ops):
         ops.append(op.reading(stand_ins))
         if at in places:
-            ops.append(
-                barrier((v for v, (first, last) in lifetimes.items() if first <= at <= last), op.site, stand_ins)
-            )
+            ops += barrier((v for v, (first, last) in lifetimes.items() if first <= at <= last), op.site, stand_ins)
     return Block(block.inputs, tuple(ops), tuple(stand_ins.get(value, value) for value in block.outputs))
 
 
-def _ladder(block: Block, context: Context) -> Iterator[Rewritten]:
-    least_drop_bytes = _LEAST_DROP * context.explanation.timeline.allocated_bytes
-    fenced_ops: list[Op] = []
+def _propose(situation: Situation) -> Iterator[Option]:
+    explanation = situation.explanation
+    least_drop_bytes = _LEAST_DROP * explanation.timeline.allocated_bytes
 
-    def fence(each: Block) -> Block:
-        places = _valleys(each, least_drop_bytes)
-        fenced_ops.extend(each.ops[at] for at in places)
-        return _fenced(each, places)
+    def edits(program: Block, level: int) -> Edits:
+        ops = (block.ops[at] for block in program.everywhere() for at in _valleys(block, least_drop_bytes))
+        return tuple(dict.fromkeys(PlannedEdit("fence", site_of(op)) for op in ops))
 
-    rewritten = block.rewritten(fence)
-    if fenced_ops:
-        sources = (context.finding.sources[:1] if context.finding else ()) or lines_of(fenced_ops)
-        summary = f"Keep the program's order with {counted(len(fenced_ops), 'barrier')}."
-        code = _CODE.format(place=sources[0].short if sources else "this step")
-        yield Rewritten(rewritten, Change("fence", summary, sources, code), needs_barriers=True)
+    if causes := tuple(
+        finding.cause for finding in explanation.findings if "fence" in kinds_against(finding.cause, JAX)
+    ):
+        yield Option(Stage.FENCES, None, 1, 1, edits, causes)
 
 
-REWRITE = Rewrite(("fusion_fan_in", "fusion_fan_out", "early_schedule", "merged_recompute"), _ladder)
+def _apply(program: Block, edits: Edits) -> Applied:
+    """An edit's site is the op after which the barrier stands."""
+    wanted, done = {label_in(program, edit) for edit in edits}, list[Op]()
+
+    def fence(block: Block) -> Block:
+        places = [at for at, op in enumerate(block.ops) if op.site.label in wanted]
+        done.extend(block.ops[at] for at in places)
+        return _fenced(block, places) if places else block
+
+    return Applied(program.rewritten(fence), done)
+
+
+def _describe(edits: Edits, block: Block, ops: Sequence[Op], library: str | None) -> Change:
+    sources = lines_of(ops)
+    summary = f"Keep the program's order with {counted(len(ops), 'barrier')}."
+    return Change("fence", summary, sources, _CODE.format(place=sources[0].short if sources else "this step"))
+
+
+REWRITE = Rewrite(("fence",), _propose, _apply, _describe, needs_barriers=True)

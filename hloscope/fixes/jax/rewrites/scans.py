@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 
-from hloscope.fixes.jax.naming import callee_of
-from hloscope.fixes.jax.program import Block, Function, Op, Scan, Site, Value
-from hloscope.fixes.jax.recompute import chained, own_copy, read_inputs, remaking
-from hloscope.fixes.jax.rewrite import Context, Rewrite, Rewritten, lines_of
+from hloscope.fixes.jax.ir.labels import label_in, site_of
+from hloscope.fixes.jax.ir.program import Block, Function, Label, Op, Scan, Site, Value
+from hloscope.fixes.jax.rewrite import Applied, Option, Rewrite, Situation, Stage, lines_of, share_of
 from hloscope.fixes.jax.rewrites.branches import with_branches_repeated
+from hloscope.fixes.jax.rewrites.naming import callee_of
+from hloscope.fixes.jax.rewrites.recompute import chained, own_copy, read_inputs, remaking
+from hloscope.fixes.plan import Edits, PlannedEdit
 from hloscope.fixes.search import Change
 from hloscope.frameworks.libraries import LINEN, NNX
 from hloscope.model.units import counted
@@ -25,17 +28,21 @@ carry, ys = lax.scan(jax.checkpoint(inner), carry, xs.reshape(-1, {inner}, *xs.s
 Edit = Callable[[Block, Scan, Scan], Block | None]
 
 
-def _everywhere(block: Block, edit: Edit, done: list[Scan]) -> Block:
-    """From the outside in, since repeating a body brings the loops inside it together with their own."""
+def _everywhere(block: Block, edit: Edit, done: list[Scan], wanted: Container[Label | None] | None = None) -> Block:
+    """Works from the outside in, since repeating a body brings the loops inside it together with their own.
+
+    `wanted` holds the labels of the forward scans to edit, and None stands for all.
+    """
+    count = len(done)
     for outputs in [op.outputs for op in block.ops if isinstance(op, Scan) and op.site.is_backward and op.outputs]:
         backward = block.makers.get(outputs[0])
         if isinstance(backward, Scan) and (forward := _forward_of(block, backward)):
-            edited = edit(block, forward, backward)
+            edited = edit(block, forward, backward) if wanted is None or forward.site.label in wanted else None
             block = edited or block
             done += [forward] if edited else []
-    if edit is _in_two_levels:  # its new inner loops must not be split again
+    if edit is _in_two_levels and len(done) > count:  # its new inner loops must not be split again
         return block
-    return block.with_ops(op.with_blocks([_everywhere(b, edit, done) for b in op.blocks]) for op in block.ops)
+    return block.with_ops(op.rewritten(lambda inner: _everywhere(inner, edit, done, wanted)) for op in block.ops)
 
 
 def _stacked_inputs(scan: Scan) -> tuple[Value, ...]:
@@ -87,7 +94,7 @@ def _stack_of(value: Value, length: int) -> Value:
 
 
 def _reshaped(value: Value, shape: tuple[int, ...]) -> Value:
-    """Only its size and type matter here: `tracing.run` lets JAX work out the real one."""
+    """Only its size and type matter here, since JAX works out the real one when the block is run."""
     return Value(type(value.aval)(shape, value.aval.dtype))
 
 
@@ -164,33 +171,60 @@ def _nested(scan: Scan, inner_length: int, split: dict[Value, Value]) -> list[Op
 
 
 def _reshape(old: Value, new: Value, site: Site) -> Function:
-    return Function((old,), (new,), site, lambda array: [array.reshape(new.shape)])
+    return Function((old,), (new,), site.for_helper("reshape"), "reshape", lambda array: array.reshape(new.shape))
 
 
-def _ladder(block: Block, context: Context) -> Iterator[Rewritten]:
-    repeated: list[Scan] = []
-    block = _everywhere(block, _with_body_repeated, repeated)
-    if repeated:
-        summary = (
-            f"Recompute the body of {counted(len(repeated), 'scan')} in the backward pass, and stack only the carry."
+_EDITS: dict[int, Edit] = {1: _with_body_repeated, 2: _in_two_levels}
+
+
+def _propose(situation: Situation) -> Iterator[Option]:
+    """A level takes that many scans from the first on. Two levels are offered once no body is left to repeat."""
+    for levels, edit in _EDITS.items():
+        found: list[Scan] = []
+        _everywhere(situation.block_for(Stage.SCANS), edit, found)
+        if count := len({scan.site.label for scan in found}):
+            yield Option(Stage.SCANS, levels, count, count, functools.partial(_edits, levels, count))
+            return
+
+
+def _edits(levels: int, count: int, block: Block, level: int) -> Edits:
+    found: list[Scan] = []
+    _everywhere(block, _EDITS[levels], found)
+    sites = list({scan.site.label: site_of(scan) for scan in found}.values())
+    return tuple(
+        PlannedEdit("recompute_scan", site, {"levels": levels}) for site in sites[: share_of(len(sites), level, count)]
+    )
+
+
+def _apply(block: Block, edits: Edits) -> Applied:
+    """With other shapes a scan may have nothing to gain, as with a single trip. It then stays as it is."""
+    levels, done = edits[0].parameter("levels", int), list[Scan]()
+    if levels not in _EDITS:
+        raise edits[0].damaged("must have 1 or 2 levels")
+    return Applied(_everywhere(block, _EDITS[levels], done, {label_in(block, edit) for edit in edits}), done)
+
+
+def _describe(edits: Edits, block: Block, ops: Sequence[Op], library: str | None) -> Change:
+    scans = counted(len(edits), "scan")
+    if edits[0].parameter("levels", int) == 1:
+        summary, code = (
+            f"Recompute the body of {scans} in the backward pass, and stack only the carry.",
+            _code(ops, library),
         )
-        yield Rewritten(block, Change("recompute_scan", summary, lines_of(repeated), _code(repeated, context)))
-    split: list[Scan] = []
-    block = _everywhere(block, _in_two_levels, split)
-    if split:
-        inner_length = _inner_length(split[0].length)
-        summary = f"Recompute {counted(len(split), 'scan')} in two levels, and keep one carry in {inner_length:,}."
-        code = "\n".join([*([_code(repeated, context)] if repeated else []), _TWO_LEVELS.format(inner=inner_length)])
-        yield Rewritten(block, Change("recompute_scan", summary, lines_of(split), code))
+    else:
+        inner_length = next((_inner_length(op.length) for op in ops if isinstance(op, Scan)), 1)
+        summary = f"Recompute {scans} in two levels, and keep one carry in {inner_length:,}."
+        code = _TWO_LEVELS.format(inner=inner_length)
+    return Change("recompute_scan", summary, lines_of(ops), code)
 
 
-def _code(scans: list[Scan], context: Context) -> str:
+def _code(scans: Sequence[Op], library: str | None) -> str:
     body = callee_of(scans, "body")
-    if body.is_module and context.library == LINEN:
+    if body.is_module and library == LINEN:
         return f"nn.remat({body.name}, prevent_cse=False)  # in place of {body.name}, inside nn.scan or nn.RNN"
-    if body.is_module and context.library == NNX:
+    if body.is_module and library == NNX:
         return f"{body.checkpointed(NNX)}  # in place of {body.name}, inside nnx.scan"
-    return f"lax.scan({body.checkpointed(context.library)}, carry, xs)"
+    return f"lax.scan({body.checkpointed(library)}, carry, xs)"
 
 
-REWRITE = Rewrite(("loop_residuals", "cond_residuals", "stacked_weights"), _ladder, is_worth_a_guess=True)
+REWRITE = Rewrite(("recompute_scan",), _propose, _apply, _describe)

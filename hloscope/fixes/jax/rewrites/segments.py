@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from hloscope.fixes.jax.cuts import ForwardPass
-from hloscope.fixes.jax.naming import repeated_callee
-from hloscope.fixes.jax.program import Block, Op, Value, barrier
-from hloscope.fixes.jax.recompute import as_recomputed, ops_making
-from hloscope.fixes.jax.rewrite import Context, Rewrite, Rewritten, lines_of
+from hloscope.fixes.jax.ir.labels import label_in, site_of
+from hloscope.fixes.jax.ir.program import Block, Op, Value, barrier
+from hloscope.fixes.jax.rewrite import Applied, Option, Rewrite, Situation, Stage, lines_of, share_of
+from hloscope.fixes.jax.rewrites.forward_pass import ForwardPass
+from hloscope.fixes.jax.rewrites.naming import repeated_callee
+from hloscope.fixes.jax.rewrites.recompute import as_recomputed, ops_making
+from hloscope.fixes.plan import Edits, PlannedEdit
 from hloscope.fixes.search import Change
 from hloscope.model.units import counted
 
-_SHARES = (0.5, 1.0)
-"""Of the segments, from the first on: those hold their values longest, and the rest cost no work."""
 _LEAST_SAVED = 0.05
-"""Of the allocated bytes. A forward pass that saves less has nothing to give."""
+"""A forward pass that saves less of the predicted peak has nothing to give."""
 
 
 class _Segment(NamedTuple):
@@ -27,16 +28,13 @@ class _Segment(NamedTuple):
     """The saved values that they make."""
 
 
-def _segments(forward: ForwardPass) -> list[_Segment]:
-    """The last one's values are needed at once, so it is not repeated."""
-    segments = []
-    for first, last in list(pairwise(forward.best_cuts()))[:-1]:
-        inner = {v for v, at in forward.made_at.items() if first <= at < last and forward.last_read_at[v] < last}
-        ops = [op for op in forward.ops[first:last] if not op.has_effects and not inner.isdisjoint(op.outputs)]
-        dropped = inner.intersection(forward.saved).intersection(value for op in ops for value in op.outputs)
-        if dropped:
-            segments.append(_Segment(ops_making(ops, dropped), dropped))
-    return segments
+def _segment(forward: ForwardPass, first: int, last: int) -> _Segment:
+    made = (value for op in forward.ops[first:last] if not op.has_effects for value in op.outputs)
+    inner = {value for value in made if forward.last_read_at[value] < last}
+    dropped = inner.intersection(forward.saved)
+    return _Segment(
+        ops_making([op for op in forward.ops[first:last] if not inner.isdisjoint(op.outputs)], dropped), dropped
+    )
 
 
 def _with_segments_repeated(forward: ForwardPass, segments: list[_Segment]) -> Block:
@@ -65,43 +63,69 @@ def _repeated(segment: _Segment, cotangents: list[Value], reader: Op, stand_ins:
     made = {value for op in segment.ops for value in op.outputs}
     inputs = [value for op in segment.ops for value in op.inputs if value not in made]
     own = dict(stand_ins)
-    ops: list[Op] = [barrier([*inputs, *cotangents], reader.site, own)]
+    ops = barrier([*inputs, *cotangents], reader.site, own)
     ops += [as_recomputed(op).again(own) for op in segment.ops]
     stand_ins.update((value, own[value]) for value in (*cotangents, *segment.dropped) if value in own)
     return ops
 
 
-def _ladder(block: Block, context: Context) -> Iterator[Rewritten]:
-    counts = {0}
-    for share in _SHARES:
-        done: list[_Segment] = []
-        rewritten = block.rewritten(lambda each: _rewrite(each, share, context, done))  # noqa: B023
-        if len(done) not in counts:
-            counts.add(len(done))
-            yield Rewritten(rewritten, _change(block, done, share, context), needs_barriers=True)
+def _sites(program: Block, least_bytes: float) -> list[list[PlannedEdit]]:
+    """Gives the segments of each block. The last one's values are needed at once, so it is not repeated."""
+    found = []
+    for forward in map(ForwardPass, program.everywhere()):
+        if forward.saved_bytes >= max(least_bytes, 1):
+            ends = [(a, b) for a, b in pairwise(forward.best_cuts()[:-1]) if _segment(forward, a, b).dropped]
+            sites = ({"first": site_of(forward.ops[a]), "until": site_of(forward.ops[b])} for a, b in ends)
+            found.append([PlannedEdit("recompute_blocks", site) for site in sites])
+    return found
 
 
-def _rewrite(block: Block, share: float, context: Context, done: list[_Segment]) -> Block:
-    forward = ForwardPass(block)
-    if forward.saved_before[-1] < _LEAST_SAVED * context.explanation.timeline.allocated_bytes:
-        return block
-    segments = _segments(forward)
-    segments = segments[: round(share * len(segments))]
-    done += segments
-    return _with_segments_repeated(forward, segments) if segments else block
+def _propose(situation: Situation) -> Iterator[Option]:
+    """A level takes segments from the first on, since those hold their values longest."""
+    sites = functools.lru_cache(maxsize=8)(
+        functools.partial(_sites, least_bytes=_LEAST_SAVED * situation.forecast.peak_bytes)
+    )
+    levels = max(map(len, sites(situation.block_for(Stage.CHUNKS))), default=0)
+
+    def edits(block: Block, level: int) -> Edits:
+        return tuple(dict.fromkeys(edit for own in sites(block) for edit in own[: share_of(len(own), level, levels)]))
+
+    if levels:
+        yield Option(Stage.BLOCKS, None, levels, levels, edits)
 
 
-def _change(block: Block, segments: list[_Segment], share: float, context: Context) -> Change:
-    ops = [op for segment in segments for op in segment.ops]
+def _apply(program: Block, edits: Edits) -> Applied:
+    """An edit's site has the first op of a segment, and the first op after it."""
+    ends = [[label_in(program, edit, edit.site.get(end, "")) for end in ("first", "until")] for edit in edits]
+    done: list[Op] = []
+
+    def repeat(block: Block) -> Block:
+        own = {op.site.label for op in block.ops}
+        if not any(own.issuperset(pair) for pair in ends):
+            return block
+        forward, segments, free = ForwardPass(block), [], 0
+        places = {op.site.label: at for at, op in reversed(list(enumerate(forward.ops)))}
+        for first, last in sorted((places[a], places[b]) for a, b in ends if a in places and b in places):
+            if free <= first < last:
+                segments.append(_segment(forward, first, last))
+                free = last
+        done.extend(op for segment in segments for op in segment.ops)
+        return _with_segments_repeated(forward, segments)
+
+    return Applied(program.rewritten(repeat), done)
+
+
+def _describe(edits: Edits, block: Block, ops: Sequence[Op], library: str | None) -> Change:
     forward_pass = [op for each in block.everywhere() for op in each.ops if not op.site.is_backward]
+    blocks = counted(len(edits), "block")
     if callee := repeated_callee(ops, forward_pass):
-        which = "each call" if share == 1 else "the first half of the calls"
-        code = f"{callee.checkpointed(context.library)}  # in place of {callee.name}, for {which}"
+        is_all = len(edits) >= max(map(len, _sites(block, 1)), default=0)
+        which = "each call" if is_all else f"the calls in the first {blocks}"
+        code = f"{callee.checkpointed(library)}  # in place of {callee.name}, for {which}"
     else:
-        which = "the forward pass" if share == 1 else "the first half of the forward pass"
-        code = f"x = jax.checkpoint(block)(x)  # with {which} cut into {counted(len(segments), 'such block')}"
-    summary = f"Recompute {counted(len(segments), 'block')} of the forward pass during the backward pass."
+        code = f"x = jax.checkpoint(block)(x)  # for {counted(len(edits), 'such block')} from the start of the forward pass"
+    summary = f"Recompute {blocks} of the forward pass during the backward pass."
     return Change("recompute_blocks", summary, lines_of(ops), code)
 
 
-REWRITE = Rewrite(("saved_activations", "merged_recompute", "cond_residuals"), _ladder, is_worth_a_guess=True)
+REWRITE = Rewrite(("recompute_blocks",), _propose, _apply, _describe, needs_barriers=True)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import jax.numpy as jnp
 
-from hloscope.fixes.jax.program import Block, Joined, Op, Value
+from hloscope.fixes.jax.ir.program import Block, Joined, Op, Value
 
 _COMPARISONS = ("eq", "ne", "ge", "gt", "le", "lt")
 _ORDERING = ("max", "min", "reduce_max", "reduce_min", "cummax", "cummin", "reduce_window_max", "sort", "top_k")

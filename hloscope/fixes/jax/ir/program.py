@@ -1,6 +1,8 @@
 """A traced function in a form that is easy to rewrite, and the same in every JAX version.
 
-Values are compared by identity, and each is made by one op of one block. A nested block reads only its own inputs.
+Values are compared by identity. In a block, each is an input, a constant, or the result of one op. A nested block
+reads only its own inputs and constants. Nothing is changed in place, so an edited program shares most of its ops with
+the original.
 """
 
 from __future__ import annotations
@@ -8,12 +10,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, TypeVar
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from hloscope.fixes.jax.equations import has_effects
 from hloscope.frameworks.locator import is_library, is_own_call
 from hloscope.model.hlo import Source
 
@@ -24,15 +25,15 @@ class Value:
     constant: Any = None
     """A literal, or an array that the function closed over. Such a value needs no op, and any block may read it."""
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(getattr(self.aval, "shape", ()))
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def size_bytes(self) -> int:
         return self.size * int(getattr(getattr(self.aval, "dtype", None), "itemsize", 0))
 
@@ -48,6 +49,27 @@ class Value:
     def twin(self) -> Value:
         return Value(self.aval)
 
+    def resized(self, position: int, length: int) -> Value:
+        return Value(_resized(self.aval, position, length))
+
+
+@lru_cache(maxsize=4096)
+def _resized(aval: Any, position: int, length: int) -> Any:
+    return aval.update(shape=(*aval.shape[:position], length, *aval.shape[position + 1 :]))
+
+
+class Label(NamedTuple):
+    """Names an op by what survives a new trace, other shapes, and lines that have moved. Its copies keep the label."""
+
+    function: str
+    """The user's innermost function."""
+    line_digest: str
+    """A digest of the text of that function's line, which stands in for the line's number."""
+    scope: str
+    primitive: str
+    ordinal: int
+    """Counts the earlier ops of the program that agree in all of the above."""
+
 
 @dataclass(frozen=True)
 class Site:
@@ -55,15 +77,23 @@ class Site:
 
     info: Any
     """JAX's `SourceInfo`. Its name stack is relative to the op's block."""
+    mesh: Any
+    """The abstract mesh under which the op must be traced again."""
     is_backward: bool = False
+    label: Label | None = None
+    """None until the program is labelled."""
+
+    def for_helper(self, primitive: str) -> Site:
+        """Gives the site of an op that a rewrite adds on behalf of this one."""
+        return replace(self, label=self.label and self.label._replace(primitive=f"{self.label.primitive}/{primitive}"))
 
     @property
     def name_stack(self) -> str:
         return str(self.info.name_stack)
 
-    @property
+    @cached_property
     def frames(self) -> list[Any]:
-        """Innermost first, JAX's own included. Each has `file_name`, `line_num` and `function_name`."""
+        """The call stack, innermost first and with JAX's own frames. Each has `file_name`, `line_num` and `function_name`."""
         frames = []
         for frame in self.info.traceback.frames if self.info.traceback else ():
             if is_own_call(frame.file_name):
@@ -95,8 +125,18 @@ class Op:
         """The bodies or branches in which rewrites may apply."""
         return ()
 
+    @property
+    def bodies(self) -> tuple[Block, ...]:
+        """All nested blocks, also those in which no rewrite may apply."""
+        return self.blocks
+
     def with_blocks(self: AnyOp, blocks: Sequence[Block]) -> AnyOp:
         return self
+
+    def rewritten(self: AnyOp, rewrite: Callable[[Block], Block]) -> AnyOp:
+        """Applies `rewrite` to each of `blocks`, and gives the op itself if that changes nothing."""
+        blocks = tuple(map(rewrite, self.blocks))
+        return self if blocks == self.blocks else self.with_blocks(blocks)
 
     @cached_property
     def has_effects(self) -> bool:
@@ -109,11 +149,13 @@ class Op:
         return self.name in ("broadcast_in_dim", "iota")
 
     def reading(self: AnyOp, stand_ins: Mapping[Value, Value]) -> AnyOp:
-        return replace(self, inputs=tuple(stand_ins.get(value, value) for value in self.inputs))
+        inputs = tuple(stand_ins.get(value, value) for value in self.inputs)
+        return self if inputs == self.inputs else replace(self, inputs=inputs)
 
     def again(self: AnyOp, stand_ins: dict[Value, Value]) -> AnyOp:
         """A copy that reads the stand-ins and has results of its own, which it adds to them."""
-        copy = replace(self.reading(stand_ins), outputs=tuple(value.twin() for value in self.outputs))
+        inputs = tuple(stand_ins.get(value, value) for value in self.inputs)
+        copy = replace(self, inputs=inputs, outputs=tuple(value.twin() for value in self.outputs))
         stand_ins.update(zip(self.outputs, copy.outputs, strict=True))
         return copy
 
@@ -121,10 +163,9 @@ class Op:
 @dataclass(frozen=True, eq=False)
 class Primitive(Op):
     equation: Any
-    body: Block | None = None
-    """For a call that has a derivative rule of JAX's own, as `relu` has: what it computes."""
+    has_effects: bool = False
 
-    @property
+    @cached_property
     def name(self) -> str:
         return str(self.equation.primitive.name)
 
@@ -132,10 +173,6 @@ class Primitive(Op):
     def params(self) -> Mapping[str, Any]:
         params: Mapping[str, Any] = self.equation.params
         return params
-
-    @cached_property
-    def has_effects(self) -> bool:
-        return has_effects(self.equation)
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,7 +212,10 @@ class Cond(Op):
 
 @dataclass(frozen=True, eq=False)
 class While(Op):
-    """Inputs are the test's constants, the body's constants and the state."""
+    """Inputs are the test's constants, the body's constants and the state.
+
+    Under `vmap` the test gives an array. The loop goes on while any entry holds, and the body leaves the others as is.
+    """
 
     test: Block
     body: Block
@@ -189,8 +229,29 @@ class While(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class Mapped(Op):
+    """A `shard_map`. Its body has the shapes of one device."""
+
+    body: Block
+    options: Mapping[str, Any]
+    """The keywords of `jax.shard_map`."""
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (self.body,)
+
+    def with_blocks(self, blocks: Sequence[Block]) -> Mapped:
+        return replace(self, body=blocks[0])
+
+
+@dataclass(frozen=True, eq=False)
 class Barrier(Op):
-    """Hands on each input, once all of them exist. XLA fuses and merges nothing across it."""
+    """Hands on one value. Neighbours of one group form a single `optimization_barrier`, which XLA moves nothing across.
+
+    With an op for each value, a loop over parts can take in some of a barrier's values and leave the others outside.
+    """
+
+    group: object
 
 
 @dataclass(frozen=True, eq=False)
@@ -199,12 +260,65 @@ class Joined(Op):
 
     body: Block
 
+    @property
+    def bodies(self) -> tuple[Block, ...]:
+        return (self.body,)
+
+    def with_blocks(self, blocks: Sequence[Block]) -> Joined:
+        return replace(self, body=blocks[0])
+
 
 @dataclass(frozen=True, eq=False)
 class Function(Op):
-    """Any JAX code without effects. It takes the inputs, and returns a sequence of the outputs."""
+    """A little JAX code without effects. It takes the inputs, and returns the one output."""
 
-    function: Callable[..., Sequence[Any]] = field(repr=False)
+    kind: str
+    function: Callable[..., Any] = field(repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.kind
+
+
+Slot = int | str | None
+"""How a value relates to an axis that runs in parts. A number is the axis's position in the value, and None means that
+the value is the same for every part. "add", "max" and "min" say how the parts' values are joined into the whole one.
+"carry" is the state that a scan hands from one part of its trips to the next."""
+
+
+class Split(NamedTuple):
+    """Views an axis as `groups` by `units` by whatever remains, and takes `size` of the units from every group.
+
+    There is a group for each device. So if the axis is sharded, each part takes some rows from every device, and no
+    data moves. An axis of 12 rows, in 2 groups of 3 units, has the parts (0 1 6 7), (2 3 8 9) and (4 5 10 11).
+    """
+
+    groups: int
+    units: int
+    size: int
+
+    def part_of(self, length: int) -> int:
+        return length // self.units * self.size
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Op):
+    """Runs a body once for each part of an axis, and joins the results as `joins` says.
+
+    A body takes the first unit of its part, and then the op's inputs. Carried state comes first in inputs and outputs.
+    If the last part is smaller, it has a second body.
+    """
+
+    parts: tuple[Block, ...]
+    joins: tuple[Slot, ...]
+    split: Split
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return self.parts
+
+    def with_blocks(self, blocks: Sequence[Block]) -> Loop:
+        return replace(self, parts=tuple(blocks))
 
 
 @dataclass(frozen=True, eq=False)
@@ -228,11 +342,18 @@ class Block:
     def touching(self, value: Value) -> list[Op]:
         return [*filter(None, [self.makers.get(value)]), *self.readers.get(value, ())]
 
+    @cached_property
+    def labels(self) -> frozenset[Label | None]:
+        """The labels of the ops in this block and in all that are nested in it."""
+        return frozenset(op.site.label for op in self.ops).union(*(b.labels for op in self.ops for b in op.blocks))
+
     def with_ops(self, ops: Iterable[Op]) -> Block:
-        return Block(self.inputs, tuple(ops), self.outputs)
+        """Gives the block itself if nothing changes, so that what is known of it stays known."""
+        ops = tuple(ops)
+        return self if ops == self.ops else Block(self.inputs, ops, self.outputs)
 
     def pruned(self) -> Block:
-        """Without the ops that no output and no effect needs."""
+        """Drops the ops that no output and no effect needs."""
         needed, kept = set(self.outputs), []
         for op in reversed(self.ops):
             if op.has_effects or not needed.isdisjoint(op.outputs):
@@ -249,14 +370,13 @@ class Block:
 
     def rewritten(self, rewrite: Callable[[Block], Block]) -> Block:
         """Applies `rewrite` to every block, the innermost first."""
-        ops = [op.with_blocks([block.rewritten(rewrite) for block in op.blocks]) for op in self.ops]
-        return rewrite(self.with_ops(ops))
+        return rewrite(self.with_ops(op.rewritten(lambda block: block.rewritten(rewrite)) for op in self.ops))
 
 
-def barrier(values: Iterable[Value], site: Site, stand_ins: dict[Value, Value]) -> Barrier:
-    """Over the distinct arrays among `values`, read through the stand-ins. Its outputs become their stand-ins."""
-    held = tuple(value for value in dict.fromkeys(values) if value.is_array and not value.is_constant)
-    return Barrier(held, held, site).again(stand_ins)
+def barrier(values: Iterable[Value], site: Site, stand_ins: dict[Value, Value]) -> list[Op]:
+    """Holds the distinct arrays among `values`, read through the stand-ins. Its outputs become their stand-ins."""
+    held, group = (value for value in dict.fromkeys(values) if value.is_array and not value.is_constant), object()
+    return [Barrier((value,), (value,), site.for_helper("barrier"), group).again(stand_ins) for value in held]
 
 
 def spliced(block: Block, inputs: Sequence[Value], site: Site | None = None) -> tuple[list[Op], list[Value]]:
@@ -272,4 +392,4 @@ def _inside(outer: Site, inner: Site) -> Site:
     """The ops of JAX's own functions have no frame of the user's, so they take the call's."""
     traceback = inner.info.traceback if inner.sources else outer.info.traceback
     info = inner.info.replace(traceback=traceback, name_stack=outer.info.name_stack + inner.info.name_stack)
-    return Site(info, outer.is_backward or inner.is_backward)
+    return Site(info, inner.mesh, outer.is_backward or inner.is_backward)

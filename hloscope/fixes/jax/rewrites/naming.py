@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from hloscope.fixes.jax.program import Op
+from hloscope.fixes.jax.ir.program import Op
 from hloscope.frameworks.layer_names import is_layer_call
 from hloscope.frameworks.libraries import DIFFRAX, EQUINOX, HAIKU, LINEN, NNX, holds_layers
 from hloscope.frameworks.locator import is_library

@@ -22,7 +22,12 @@ def bind(equation: Any, *arguments: Any) -> Sequence[Any]:
 
 
 def has_effects(equation: Any) -> bool:
-    return bool(equation.effects) or any(effects_in(equation))
+    return _declares_effects(equation) or any(effects_in(equation))
+
+
+def _declares_effects(equation: Any) -> bool:
+    """JAX also counts the use of a mesh axis as an effect, but a collective may be repeated like any other op."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in equation.effects)
 
 
 def effects_in(equation: Any) -> Iterator[str]:
@@ -32,16 +37,24 @@ def effects_in(equation: Any) -> Iterator[str]:
     other numbers each time.
     """
     inner = [each for jaxpr in _bodies(equation) for each in jaxpr.eqns]
-    if "callback" in equation.params or equation.primitive.name == "rng_uniform" or (equation.effects and not inner):
+    is_undeclared = "callback" in equation.params or equation.primitive.name == "rng_uniform"
+    if is_undeclared or (_declares_effects(equation) and not inner):
         yield equation.primitive.name
     for each in inner:
         yield from effects_in(each)
 
 
-def _bodies(equation: Any) -> list[Any]:
-    """A high-level primitive, such as a checkpoint under `jax_remat3`, shows its body only once it is lowered."""
-    types = [atom.aval for atom in equation.invars]
-    if not equation.primitive.is_high(*types, **equation.params):
-        return list(core.jaxprs_in_params(equation.params))
+def is_high_level(equation: Any) -> bool:
+    """Such a primitive, as a checkpoint is under `jax_remat3`, shows its body only once it is lowered."""
+    return bool(equation.primitive.is_high(*(atom.aval for atom in equation.invars), **equation.params))
+
+
+def lowered(equation: Any) -> Any:
+    """Gives a jaxpr of plain primitives that does what a high-level equation does."""
     with equation.ctx.manager:
-        return [jax.jit(functools.partial(bind, equation)).trace(*types).lojax.jaxpr]
+        traced = jax.jit(functools.partial(bind, equation)).trace(*(atom.aval for atom in equation.invars))
+        return traced.lojax.jaxpr
+
+
+def _bodies(equation: Any) -> list[Any]:
+    return [lowered(equation)] if is_high_level(equation) else list(core.jaxprs_in_params(equation.params))

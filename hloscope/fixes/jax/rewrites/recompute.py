@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from jax.extend import source_info_util
 
-from hloscope.fixes.jax.program import Block, Op, Site, Value
+from hloscope.fixes.jax.ir.program import Block, Op, Value
 
 
 def ops_making(ops: Sequence[Op], values: Iterable[Value]) -> list[Op]:
@@ -30,7 +30,10 @@ def remaking(block: Block, positions: Sequence[int]) -> Block | None:
 def as_recomputed(op: Op) -> Op:
     """Named as `jax.checkpoint` would name it, so that the rewritten program's dump is explained rightly."""
     marks = source_info_util.new_name_stack().transform("transpose").extend("checkpoint").extend("rematted_computation")
-    return replace(op, site=Site(op.site.info.replace(name_stack=marks + op.site.info.name_stack), is_backward=True))
+    return replace(
+        op,
+        site=replace(op.site, info=op.site.info.replace(name_stack=marks + op.site.info.name_stack), is_backward=True),
+    )
 
 
 def read_inputs(block: Block) -> list[int]:

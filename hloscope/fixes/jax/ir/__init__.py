@@ -1,0 +1,1 @@
+"""A traced function in a form that is easy to rewrite, and the ways from a jaxpr to it and back."""

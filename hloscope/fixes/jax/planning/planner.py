@@ -1,0 +1,149 @@
+"""Chooses the edits with the least predicted time that bring the predicted peak down to a target.
+
+The values at the predicted peak propose options. The planner takes the one that removes the most excess for each added
+second, and repeats until the target is met. Then it weakens or drops each option as far as the target allows. Excess
+is counted over the whole run and not only at the peak, so that an edit also gains if another place is just as high.
+
+Microbatches and local edits are rivals, and whichever is taken first tends to shut out the other. So there are two
+plans: one starts with the widest chunks, and one does without them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hloscope.analysis.explanation import Explanation
+from hloscope.fixes.jax.catalog import PREDICTED, batches
+from hloscope.fixes.jax.ir.program import Block
+from hloscope.fixes.jax.planning.forecast import Forecast, Forecaster
+from hloscope.fixes.jax.rewrite import Applied, Option, Situation, Stage
+from hloscope.fixes.plan import Edits
+from hloscope.fixes.search import LEAST_GAIN
+
+_MOST_ROUNDS = 16
+_LONGEST_STRIDE = 8
+"""One round aims at no less than this fraction of the peak, since what matters lower down is not yet in sight."""
+_FREE_SHARE = 0.005
+"""An option counts as adding at least this share of the time, so that of those that are nearly free the largest wins."""
+
+Levels = Mapping[Option, int]
+
+
+class Draft(NamedTuple):
+    levels: Levels
+    edits: Edits
+    forecast: Forecast
+
+
+@dataclass(frozen=True)
+class Goal:
+    target_bytes: float
+    """The most temporary bytes that the forecast may show."""
+    fixed_bytes: int
+    """Arguments and results, against which a gain is judged too."""
+    explanation: Explanation
+    kept: Levels
+    """The options that compiling has shown to help, which every plan has."""
+
+
+class Planner:
+    def __init__(self, original: Block, compiled: Explanation, devices: int) -> None:
+        self._original, self._devices = original, devices
+        self.forecast = Forecaster(original, compiled, devices)
+        self._applied: dict[Edits, Applied] = {(): Applied(original, ())}
+        self._edits_of = functools.lru_cache(maxsize=None)(self._edits_after)
+        self._plain_seconds = self.forecast(original).seconds or 1.0
+
+    def applied(self, edits: Edits) -> Applied:
+        """Gives the edited program, with the ops that the last batch of edits took hold of."""
+        if edits not in self._applied:
+            *_, (rewrite, batch) = batches(edits)
+            self._applied[edits] = rewrite.apply(self.applied(edits[: -len(batch)]).block, batch)
+        return self._applied[edits]
+
+    def draft(self, levels: Levels) -> Draft:
+        edits: Edits = ()
+        for option in sorted(levels, key=lambda option: option.stage):
+            edits += self._edits_of(edits, option, levels[option])
+        return Draft(levels, edits, self.forecast(self.applied(edits).block))
+
+    def _edits_after(self, earlier: Edits, option: Option, level: int) -> Edits:
+        return option.edits(self.applied(earlier).block, level)
+
+    def situation(self, draft: Draft, ratio: float, explanation: Explanation) -> Situation:
+        def block_for(stage: Stage) -> Block:
+            earlier = {option: level for option, level in draft.levels.items() if option.stage <= stage}
+            return self.applied(self.draft(earlier).edits).block
+
+        return Situation(block_for, draft.forecast, ratio, explanation, self._devices)
+
+    def choose(self, goal: Goal) -> list[Draft]:
+        """Gives the rival plans. Those that meet the target come first, the quickest leading, and then the smallest."""
+        drafts = [self._trimmed(self._grown(goal, is_wide=is_wide), goal) for is_wide in (False, True)]
+        lowest = min(draft.forecast.peak_bytes for draft in drafts)
+        enough = max(goal.target_bytes, lowest + self._slack(lowest, goal) if lowest > goal.target_bytes else 0)
+        return sorted(drafts, key=lambda draft: (max(draft.forecast.peak_bytes, enough), draft.forecast.seconds))
+
+    def _slack(self, peak_bytes: float, goal: Goal) -> float:
+        return LEAST_GAIN * (peak_bytes + goal.fixed_bytes)
+
+    def _grown(self, goal: Goal, *, is_wide: bool) -> Draft:
+        draft = self.draft(goal.kept)
+        for number in range(_MOST_ROUNDS):
+            peak_bytes = draft.forecast.peak_bytes
+            if peak_bytes <= goal.target_bytes:
+                break
+            aim = max(goal.target_bytes, peak_bytes / _LONGEST_STRIDE)
+            moves = [
+                self.draft({**draft.levels, option: level})
+                for option, level in self._moves(draft, peak_bytes / aim, goal)
+                if (option.stage is Stage.WIDE_CHUNKS) == is_wide or (is_wide and number > 0)
+            ]
+            excess, least_gain = self._excess(draft, aim), min(self._slack(peak_bytes, goal), peak_bytes - aim) / 2
+            worths = {
+                at: gain / max(move.forecast.seconds - draft.forecast.seconds, _FREE_SHARE * self._plain_seconds)
+                for at, move in enumerate(moves)
+                if (gain := excess - self._excess(move, aim)) > least_gain
+            }
+            if not worths:
+                break
+            draft = moves[max(worths, key=worths.__getitem__)]
+        return draft
+
+    def _moves(self, draft: Draft, ratio: float, goal: Goal) -> Iterator[tuple[Option, int]]:
+        for option, level in draft.levels.items():
+            yield from ((option, higher) for higher in {min(level + step, option.levels) for step in (1, 3)} - {level})
+        situation = self.situation(draft, ratio, goal.explanation)
+        proposed = (option for rewrite in PREDICTED for option in rewrite.propose(situation))
+        yield from ((option, option.first_level) for option in proposed if option not in draft.levels)
+
+    def _excess(self, draft: Draft, aim: float) -> float:
+        """Adds the bytes over the aim at the peak to their mean over the original's time."""
+        over = sum(seconds * (size - aim) for seconds, size in draft.forecast.moments if size > aim)
+        return max(draft.forecast.peak_bytes - aim, 0) + over / max(draft.forecast.seconds, self._plain_seconds)
+
+    def _trimmed(self, draft: Draft, goal: Goal) -> Draft:
+        """If the target is out of reach, a little of what was reached is given up for time."""
+        peak_bytes = draft.forecast.peak_bytes
+        limit = goal.target_bytes if peak_bytes <= goal.target_bytes else peak_bytes + self._slack(peak_bytes, goal)
+        free = [option for option in draft.levels if option not in goal.kept]
+
+        def at_level(option: Option, level: int) -> Draft:
+            levels = {**draft.levels, option: level}
+            return self.draft({each: own for each, own in levels.items() if own})
+
+        for option in sorted(free, key=lambda option: at_level(option, 0).forecast.seconds):  # the dearest first
+            low, high, middle = -1, draft.levels[option], 0
+            while high - low > 1:
+                weaker = at_level(option, middle)
+                if weaker.forecast.peak_bytes <= limit:
+                    high, best = middle, weaker
+                else:
+                    low = middle
+                middle = (low + high) // 2
+            if high < draft.levels[option]:
+                draft = best
+        return draft

@@ -1,0 +1,98 @@
+"""Decides which plan to compile next, from how the compiled ones compare with their forecasts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from hloscope.fixes.jax.catalog import TRIED
+from hloscope.fixes.jax.planning.planner import Draft, Goal, Levels, Planner
+from hloscope.fixes.jax.rewrite import Option
+from hloscope.fixes.plan import Edits
+from hloscope.fixes.search import LEAST_GAIN, Candidate, Outcome
+
+_MOST_PLANS = 5
+_MARGIN = 0.97
+"""A plan aims at this share of the room, since a near miss costs another compilation."""
+_WORTH_COMPILING = 0.98
+"""Once a plan fits, another is compiled only if its predicted time is at most this share of that plan's."""
+_TIGHTENINGS = (1, 0.85, 0.7, 0.5)
+"""If the plan for a target has failed already, the target is lowered by these factors."""
+
+
+class Proposals:
+    def __init__(self, planner: Planner, outcome: Outcome) -> None:
+        self._planner, self._outcome = planner, outcome
+        self._drafts: dict[Edits, Draft] = {(): planner.draft({})}
+        self._kept: Levels = {}
+        self._tried: set[Option] = set()
+
+    def __iter__(self) -> Iterator[Edits]:
+        for _ in range(_MOST_PLANS):
+            yield from self._trials(only_for_leading_finding=True)
+            draft = self._next_draft()
+            if draft is None:
+                break
+            yield self._entered(draft)
+        yield from self._trials(only_for_leading_finding=False)
+
+    def _entered(self, draft: Draft) -> Edits:
+        self._drafts[draft.edits] = draft
+        return draft.edits
+
+    def _trials(self, *, only_for_leading_finding: bool) -> Iterator[Edits]:
+        """Adds what only the compiler can judge to the best plan, one option at a time, and keeps what helps."""
+        outcome = self._outcome
+        for rewrite in TRIED[:1] if only_for_leading_finding else TRIED:
+            explanation = outcome.best.explanation
+            situation = self._planner.situation(self._drafts[outcome.best.edits], 1, explanation)
+            leading = max(explanation.findings, key=lambda finding: finding.saving_bytes, default=None)
+            for option in rewrite.propose(situation):
+                best = outcome.best
+                is_due = not only_for_leading_finding or (leading is not None and leading.cause in option.causes)
+                if outcome.fits(best) or option in self._tried or not is_due:
+                    continue
+                self._tried.add(option)
+                draft = self._planner.draft({**self._drafts[best.edits].levels, option: 1})
+                if draft.edits not in self._drafts:
+                    yield self._entered(draft)
+                if outcome.best is not best:
+                    self._kept = {**self._kept, option: 1}
+
+    def _next_draft(self) -> Draft | None:
+        best, budget_bytes = self._outcome.best, self._outcome.budget_bytes or 0
+        fixed_bytes = best.allocated_bytes - _temporary_bytes(best)
+        room_bytes = max(budget_bytes - fixed_bytes, 0)
+        own = self._drafts[best.edits].forecast
+        for factor in _TIGHTENINGS if room_bytes and not self._outcome.fits(best) else (1,):
+            target_bytes = factor * _MARGIN * room_bytes * self._scale(room_bytes)
+            drafts = self._planner.choose(Goal(target_bytes, fixed_bytes, best.explanation, self._kept))
+            for draft in drafts:
+                forecast = draft.forecast
+                if self._outcome.fits(best):
+                    is_promising = (
+                        forecast.peak_bytes <= target_bytes and forecast.seconds <= _WORTH_COMPILING * own.seconds
+                    )
+                else:
+                    gain_bytes = own.peak_bytes - forecast.peak_bytes
+                    is_promising = forecast.peak_bytes <= target_bytes or gain_bytes > LEAST_GAIN * (
+                        fixed_bytes + own.peak_bytes
+                    )
+                if is_promising and draft.edits not in self._drafts:
+                    return draft
+            if drafts[0].forecast.peak_bytes > target_bytes:
+                break
+        return None
+
+    def _scale(self, room_bytes: int) -> float:
+        """Gives predicted over compiled bytes, for the candidate that came nearest to the room."""
+        pairs = [
+            (self._drafts[c.edits].forecast.peak_bytes + 1, _temporary_bytes(c) + 1) for c in self._outcome.compiled
+        ]
+        predicted, compiled = min(pairs, key=lambda pair: abs(math.log(pair[1] / (room_bytes + 1))))
+        return predicted / compiled
+
+
+def _temporary_bytes(candidate: Candidate) -> int:
+    assignment = candidate.explanation.dump.assignment
+    return assignment.bytes_by_kind().get("temporary", 0) if assignment else 0
