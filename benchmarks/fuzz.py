@@ -13,7 +13,7 @@ import atheris
 with atheris.instrument_imports(include=["hloscope"]):
     from hloscope.analysis.explanation import explain
     from hloscope.analysis.fit import fit_one
-    from hloscope.analysis.picture import draw_step
+    from hloscope.analysis.pictures.choosing import draw_step
     from hloscope.api.logs import read_log
     from hloscope.dumps.find import find_modules
     from hloscope.dumps.read import read_dump

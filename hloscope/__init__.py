@@ -4,8 +4,6 @@
 Names are imported on first use, so that the command line starts at once.
 """
 
-from hloscope.api import old_pickles as _old_pickles
-
 TYPE_CHECKING = False  # importing `typing` would double the start-up time of `hloscope --help`
 if TYPE_CHECKING:
     from hloscope.api.analysis import Analysis, load
@@ -21,7 +19,7 @@ if TYPE_CHECKING:
     from hloscope.api.targets import target
     from hloscope.model.errors import HloscopeError
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "Analysis",
     "Finding",
@@ -59,8 +57,6 @@ _HOMES = {
     "target": "api.targets",
     "trials": "api.fitting",
 }
-
-_old_pickles.install()
 
 
 def __getattr__(name: str) -> object:

@@ -1,4 +1,4 @@
-"""One of each public result. stored/results-0.1.0.pickle.gz holds what release 0.1.0 gave for these calls."""
+"""One of each public result. stored/results-0.2.0.pickle.gz holds what release 0.2.0 gave for these calls."""
 
 import json
 import shutil

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from hloscope.analysis.background import Study
 from hloscope.analysis.clusters import split_step_note
 from hloscope.analysis.ending import doubt_about_run
 from hloscope.analysis.footprint import Footprint, account
 from hloscope.analysis.notes import notes_on
+from hloscope.analysis.opening.background import Study
 from hloscope.attribution.arguments import Arguments, classify_arguments
 from hloscope.attribution.layers import Layers
 from hloscope.attribution.origins import Attribution

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from hloscope.analysis.batch import MAX_BATCH, BatchModel, batch_sizes
+from hloscope.analysis.batches.model import MAX_BATCH, BatchModel, batch_sizes
 from hloscope.analysis.explanation import Explanation
 from hloscope.analysis.footprint import limit_setting
 from hloscope.analysis.levers import Lever, cheapest_enough, graph_mode, memory_limit, weigh_levers

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from hloscope.analysis.oom_advice import remedy_for, split_of
-from hloscope.analysis.oom_verdict import verdict_of
+from hloscope.analysis.failures.advice import remedy_for, split_of
+from hloscope.analysis.failures.verdict import verdict_of
 from hloscope.causes.from_log import LogFinding, findings_in
 from hloscope.frameworks.locator import is_library
 from hloscope.frameworks.pool import Pool

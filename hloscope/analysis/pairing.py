@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hloscope.analysis.choose import matching, skim_allocated_bytes
 from hloscope.analysis.diff import ModulePair
+from hloscope.analysis.opening.choose import matching, skim_allocated_bytes
 from hloscope.dumps.files import ModuleFiles
 from hloscope.dumps.find import find_modules
 from hloscope.frameworks.names import function_name

@@ -7,10 +7,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from hloscope.analysis import peak
-from hloscope.analysis.background import Study
 from hloscope.analysis.explanation import Explanation
 from hloscope.analysis.footprint import Footprint
-from hloscope.analysis.opening import Choice, choose_module, explain_choice
+from hloscope.analysis.opening.background import Study
+from hloscope.analysis.opening.paths import Choice, choose_module, explain_choice
 from hloscope.analysis.sharding import sharding_of
 from hloscope.api.finding import Finding, presentable
 from hloscope.api.scratch import scratch_directory
@@ -136,7 +136,7 @@ class Analysis:
 
     def diagram(self, *, around: str | None = None) -> Diagram:
         """A diagram of the peak, or of the step at which the instruction `around` runs."""
-        from hloscope.analysis.picture import draw_step
+        from hloscope.analysis.pictures.choosing import draw_step
         from hloscope.api.diagram import Diagram
         from hloscope.render.diagram import build_dot
 
@@ -144,13 +144,13 @@ class Analysis:
 
     def plot(self) -> Figure:
         """A matplotlib figure of the compiled and the eager timeline."""
-        from hloscope.render.plot import plot_timeline
+        from hloscope.render.plots.timeline import plot_timeline
 
         return plot_timeline(self._explanation)
 
     def report(self, path: Path | None = None, *, source: bool = True) -> str:
         """One offline HTML page, also written to `path` if given. `source=False` leaves out the text of your code."""
-        from hloscope.render.html import report_page
+        from hloscope.render.report.pages import report_page
 
         page = report_page(self._explanation, self._source_text if source else None)
         if path is not None:
@@ -158,7 +158,7 @@ class Analysis:
         return page
 
     def _repr_html_(self) -> str:
-        from hloscope.render.html import framed
+        from hloscope.render.report.pages import framed
 
         return framed(self.report(), 760)
 
@@ -171,7 +171,7 @@ class Analysis:
         return explanation_json(self._explanation)
 
     def __repr__(self) -> str:
-        from hloscope.render.terminal import as_text, explanation_parts
+        from hloscope.render.terminal.explanation import as_text, explanation_parts
 
         return as_text(explanation_parts(self._explanation, self._source_text))
 
@@ -216,7 +216,7 @@ def as_analysis(subject: Path | Analysis, module: str | int | None) -> Analysis:
 
 
 def _planned(choice: Choice, target: Target, record: Record | None, source_dir: str | None) -> Analysis:
-    from hloscope.runtime.planning import plan_dump
+    from hloscope.runtime.targets.planning import plan_dump
 
     result: list[object] = []
     with scratch_directory(result) as directory:

@@ -39,7 +39,7 @@ class Diagram:
 
     def _repr_html_(self) -> str:
         """As an image, whose ids and styles cannot meet the notebook's."""
-        from hloscope.render.html import svg_image
+        from hloscope.render.report.pages import svg_image
 
         return svg_image(self._svg)
 

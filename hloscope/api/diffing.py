@@ -34,13 +34,13 @@ class Diff:
 
     def plot(self) -> Figure:
         """Both timelines in one matplotlib figure."""
-        from hloscope.render.plot_diff import plot_difference
+        from hloscope.render.plots.diff import plot_difference
 
         return plot_difference(self._difference)
 
     def report(self, path: Path | None = None, *, source: bool = True) -> str:
         """The two-sided HTML page, also written to `path` if given."""
-        from hloscope.render.html import diff_page
+        from hloscope.render.report.pages import diff_page
 
         page = diff_page(
             self._difference, (self.before._source_text, self.after._source_text) if source else (None, None)
@@ -50,7 +50,7 @@ class Diff:
         return page
 
     def _repr_html_(self) -> str:
-        from hloscope.render.html import framed
+        from hloscope.render.report.pages import framed
 
         return framed(self.report(), 760)
 
@@ -58,8 +58,8 @@ class Diff:
         return diff_json(self._difference, self.modules)
 
     def __repr__(self) -> str:
-        from hloscope.render.terminal import as_text
-        from hloscope.render.terminal_diff import diff_parts
+        from hloscope.render.terminal.diff import diff_parts
+        from hloscope.render.terminal.explanation import as_text
 
         return as_text(diff_parts(self._difference, self.modules))
 

@@ -16,12 +16,12 @@ class Finding(findings.Finding):
     _source_text: ClassVar[SourceText | None] = None
 
     def __repr__(self) -> str:
-        from hloscope.render.terminal import as_text, finding_parts
+        from hloscope.render.terminal.explanation import as_text, finding_parts
 
         return as_text(finding_parts(self, self._source_text))
 
     def _repr_html_(self) -> str:
-        from hloscope.render.html import finding_page, framed
+        from hloscope.render.report.pages import finding_page, framed
 
         return framed(finding_page(self, self._source_text), 320)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from hloscope.analysis.batch_search import search_largest_batch
+from hloscope.analysis.batches.search import search_largest_batch
 from hloscope.analysis.explanation import Explanation
 from hloscope.analysis.fit import FitAnswer, fit_dumps, fit_one
 from hloscope.analysis.levers import Lever
@@ -41,8 +41,8 @@ class Fit:
         return fit_json(self._answer)
 
     def __repr__(self) -> str:
-        from hloscope.render.terminal import as_text
-        from hloscope.render.terminal_fit import fit_parts
+        from hloscope.render.terminal.explanation import as_text
+        from hloscope.render.terminal.fit import fit_parts
 
         return as_text(fit_parts(self._answer))
 

@@ -12,10 +12,10 @@ from hloscope.api.scratch import scratch_directory
 from hloscope.api.targets import current_target
 from hloscope.model.errors import HloscopeError
 from hloscope.runtime.block import dumping
-from hloscope.runtime.command import new_run_folder
 from hloscope.runtime.compiling import has_modules
 from hloscope.runtime.in_process import explain_block, explain_subject
 from hloscope.runtime.recognise import subject_for
+from hloscope.runtime.script.command import new_run_folder
 
 
 def analyze(fn: Any, /, *args: Any, **kwargs: Any) -> Analysis:

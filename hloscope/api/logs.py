@@ -7,13 +7,13 @@ import os
 import traceback
 from typing import IO, Any
 
-from hloscope.analysis.log_join import join_log
+from hloscope.analysis.failures.join import join_log
 from hloscope.analysis.oom import Failure, LogWarning, explain_hint
 from hloscope.api.analysis import Analysis, Path
 from hloscope.dumps.find import find_modules
 from hloscope.dumps.streams import text_blocks
 from hloscope.model.errors import HloscopeError
-from hloscope.parse.log import parse_log
+from hloscope.parse.logs.reading import parse_log
 from hloscope.render.json import SCHEMA, log_json
 
 
@@ -47,8 +47,8 @@ class LogDiagnosis:
         }
 
     def _parts(self) -> list[Any]:
-        from hloscope.render.terminal import explanation_parts
-        from hloscope.render.terminal_log import log_parts
+        from hloscope.render.terminal.explanation import explanation_parts
+        from hloscope.render.terminal.log import log_parts
 
         parts = list(log_parts(self.failures, self.warnings, self.notes, has_dump=self.analysis is not None))
         # An innocent program's findings would only mislead.
@@ -57,7 +57,7 @@ class LogDiagnosis:
         return parts
 
     def __repr__(self) -> str:
-        from hloscope.render.terminal import as_text
+        from hloscope.render.terminal.explanation import as_text
 
         return as_text(self._parts())
 

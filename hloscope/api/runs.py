@@ -8,9 +8,9 @@ from hloscope.api.analysis import Analysis
 from hloscope.api.logs import LogDiagnosis, NothingAboutMemoryError, read_log
 from hloscope.api.targets import current_target
 from hloscope.model.errors import HloscopeError
-from hloscope.runtime.command import Outcome
-from hloscope.runtime.hlo_text import process_for
-from hloscope.runtime.job import FinishedJob, Job, Say, run_job
+from hloscope.runtime.script.command import Outcome
+from hloscope.runtime.script.job import FinishedJob, Job, Say, run_job
+from hloscope.runtime.targets.hlo_text import process_for
 
 
 @dataclass(frozen=True)

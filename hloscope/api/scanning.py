@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from hloscope.analysis.scan import run_survey
-from hloscope.analysis.survey import recompiled
+from hloscope.analysis.scanning.modules import run_survey
+from hloscope.analysis.scanning.survey import recompiled
 from hloscope.api.analysis import Path
 
 if TYPE_CHECKING:

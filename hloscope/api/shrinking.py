@@ -20,7 +20,7 @@ from hloscope.fixes.starting import started
 from hloscope.model.errors import HloscopeError
 from hloscope.model.units import parse_size
 from hloscope.render import shrink_words
-from hloscope.render.shrink_progress import progress_bar
+from hloscope.render.terminal.progress import progress_bar
 
 if TYPE_CHECKING:
     import pandas
@@ -85,13 +85,13 @@ class Shrunk:
 
     def plot(self) -> Figure:
         """A matplotlib figure of memory against estimated added work. Candidates are numbered as in `frontier`."""
-        from hloscope.render.plot_shrink import plot_frontier
+        from hloscope.render.plots.shrink import plot_frontier
 
         return plot_frontier(self._account)
 
     def report(self, path: Path | None = None, *, source: bool = True) -> str:
         """One offline HTML page, also written to `path` if given. `source=False` leaves out the text of your code."""
-        from hloscope.render.report_shrink import shrink_page
+        from hloscope.render.report.shrink import shrink_page
 
         page = shrink_page(self._account, self.before._source_text if source else None)
         if path is not None:
@@ -99,12 +99,12 @@ class Shrunk:
         return page
 
     def _repr_html_(self) -> str:
-        from hloscope.render.html import framed
+        from hloscope.render.report.pages import framed
 
         return framed(self.report(), 760 if len(self._account.frontier) > 1 else 270)
 
     def __repr__(self) -> str:
-        from hloscope.render.terminal_shrink import shrink_text
+        from hloscope.render.terminal.shrink import shrink_text
 
         return shrink_text(self._account, self.before._source_text)
 

@@ -22,7 +22,7 @@ class Devices(Sequence[Any]):
 
     @cached_property
     def _devices(self) -> list[Any]:
-        from hloscope.runtime.absent_devices import devices_of
+        from hloscope.runtime.targets.absent_devices import devices_of
 
         return list(devices_of(self._target))
 
@@ -48,7 +48,7 @@ def target(name: str | os.PathLike[str]) -> Iterator[Devices]:
     ...     len(devices)
     8
     """
-    from hloscope.runtime.targets import target_named
+    from hloscope.runtime.targets.names import target_named
 
     chosen = target_named(os.fspath(name))
     token = _CURRENT.set(chosen)

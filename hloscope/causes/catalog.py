@@ -5,10 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from hloscope.causes.known import (
-    cond_as_select,
-    cond_passthrough,
-    cond_reserved_branch,
-    cond_residuals,
     donation_defeated,
     dynamic_bound,
     early_schedule,
@@ -18,19 +14,16 @@ from hloscope.causes.known import (
     gathered,
     large_constant,
     large_intermediate,
-    loop_copy,
-    loop_residuals,
     merged_recompute,
     missing_donation,
     padding,
     recompiled,
     replicated,
     saved_activations,
-    sequential_loop,
-    stacked_output,
-    stacked_weights,
     workspace,
 )
+from hloscope.causes.known.conditionals import cond_as_select, cond_passthrough, cond_reserved_branch, cond_residuals
+from hloscope.causes.known.loops import loop_copy, loop_residuals, sequential_loop, stacked_output, stacked_weights
 from hloscope.causes.record import Cause, Trial
 
 _IN_ORDER = (

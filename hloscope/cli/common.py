@@ -7,8 +7,8 @@ import json
 import sys
 from typing import TYPE_CHECKING, Any
 
-from hloscope.analysis.background import start_study
-from hloscope.analysis.opening import choose_module
+from hloscope.analysis.opening.background import start_study
+from hloscope.analysis.opening.paths import choose_module
 from hloscope.dumps.record import read_record
 from hloscope.model.errors import HloscopeError
 from hloscope.model.units import parse_size

@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     if file_format == "html":
         result.report(arguments.output, source=not arguments.no_source)
     elif file_format:
-        from hloscope.render.plot import figure_bytes
+        from hloscope.render.plots.timeline import figure_bytes
 
         write_atomically(arguments.output, figure_bytes(result.plot(), file_format))
     if file_format:
@@ -42,8 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         common.print_json(result.to_dict())
     else:
-        from hloscope.render.terminal import show
-        from hloscope.render.terminal_diff import diff_parts
+        from hloscope.render.terminal.diff import diff_parts
+        from hloscope.render.terminal.explanation import show
 
         show(diff_parts(result._difference, result.modules))
     return _against_limit(result.modules, arguments.max_growth) if arguments.max_growth else 0

@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
             data["breakdown"] = [{"label": label, "buffers": count, "bytes": size} for label, count, size in rows]
         common.print_json(data)
     else:
-        from hloscope.render.terminal import explanation_parts, show
+        from hloscope.render.terminal.explanation import explanation_parts, show
 
         show(
             explanation_parts(

@@ -37,8 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         common.print_json(result.to_dict())
     else:
-        from hloscope.render.terminal import show
-        from hloscope.render.terminal_fit import fit_parts
+        from hloscope.render.terminal.explanation import show
+        from hloscope.render.terminal.fit import fit_parts
 
         show(fit_parts(result._answer))
     return 0 if result.fits else 1

@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         common.print_json(diagnosis.to_dict())
     else:
-        from hloscope.render.terminal import show
+        from hloscope.render.terminal.explanation import show
 
         show(diagnosis._parts())
     return 0

@@ -15,9 +15,9 @@ from hloscope.api.runs import Run, run_and_explain
 from hloscope.cli import common
 from hloscope.model.errors import HloscopeError
 from hloscope.model.units import MIB, read_as
-from hloscope.runtime.command import new_run_folder
-from hloscope.runtime.environment import dropped_flags_note, dump_environment
-from hloscope.runtime.job import Job
+from hloscope.runtime.script.command import new_run_folder
+from hloscope.runtime.script.environment import dropped_flags_note, dump_environment
+from hloscope.runtime.script.job import Job
 
 _MEASURED_STEPS = 5
 _FULL_DISK_BYTES = MIB  # a failed write may leave a few blocks free
@@ -96,7 +96,7 @@ def _show(result: Run, *, as_json: bool) -> None:
 
 
 def _show_text(result: Run, *, stderr: bool) -> None:
-    from hloscope.render.terminal import explanation_parts, show
+    from hloscope.render.terminal.explanation import explanation_parts, show
 
     analysis, diagnosis = result.analysis, result.diagnosis
     parts = ["", *diagnosis._parts()] if diagnosis else []

@@ -13,9 +13,9 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 
-from hloscope.analysis.scan import Survey, run_survey
-from hloscope.analysis.survey import Recompiled, Row, distinct, recompiled
-from hloscope.analysis.workers import SCAN_GC_THRESHOLDS, dask_executor
+from hloscope.analysis.scanning.modules import Survey, run_survey
+from hloscope.analysis.scanning.survey import Recompiled, Row, distinct, recompiled
+from hloscope.analysis.scanning.workers import SCAN_GC_THRESHOLDS, dask_executor
 from hloscope.api.analysis import open_module
 from hloscope.cli import common
 from hloscope.cli.main import BAD_INPUT, INTERRUPTED
@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
         common.print_json(scan_json(rows, repeats, survey.was_interrupted))
     else:
         from hloscope.render.survey import scan_parts
-        from hloscope.render.terminal import show
+        from hloscope.render.terminal.explanation import show
 
         show(scan_parts(rows, repeats, arguments.top))
     if file_format:
@@ -98,7 +98,7 @@ def _content(file_format: str, survey: Survey, repeats: list[Recompiled], argume
     if file_format != "html":
         frame = tables.scan_frame(survey.rows, repeats)
         return tables.csv_text(frame) if file_format == "csv" else frame.to_parquet(index=False)
-    from hloscope.render.html import report_page
+    from hloscope.render.report.pages import report_page
     from hloscope.render.survey import index_page
 
     folder, links = f"{os.path.splitext(arguments.output)[0]}_reports", {}

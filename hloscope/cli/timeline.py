@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     elif file_format == "json":
         write_atomically(arguments.output, json.dumps(chrome_trace(analysis._explanation)))
     else:
-        from hloscope.render.plot import figure_bytes
+        from hloscope.render.plots.timeline import figure_bytes
 
         write_atomically(arguments.output, figure_bytes(analysis.plot(), file_format))
     common.announce(analysis, arguments.output)

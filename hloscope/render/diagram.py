@@ -9,7 +9,7 @@ from typing import Any
 import graphviz
 
 from hloscope.analysis.explanation import Explanation
-from hloscope.analysis.picture_parts import Box, Branch, Conditional, Frame, Node, Op, Picture
+from hloscope.analysis.pictures.parts import Box, Branch, Conditional, Frame, Node, Op, Picture
 from hloscope.causes.catalog import CAUSES
 from hloscope.model.hlo import Source
 from hloscope.model.units import counted, format_bytes

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from hloscope.analysis.fit import FitAnswer
     from hloscope.analysis.levers import Lever
     from hloscope.analysis.oom import Failure, LogWarning
-    from hloscope.analysis.survey import Recompiled, Row
+    from hloscope.analysis.scanning.survey import Recompiled, Row
     from hloscope.causes.from_log import LogFinding
     from hloscope.model.log import LogBuffer
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from rich.console import RenderableType
 
-from hloscope.analysis.survey import Recompiled, Row, distinct, totals
+from hloscope.analysis.scanning.survey import Recompiled, Row, distinct, totals
 from hloscope.causes.catalog import CAUSES
 from hloscope.frameworks.names import short_module_name
 from hloscope.model.units import counted, format_bytes, format_range
 from hloscope.render.templates import fill
-from hloscope.render.terminal import line, row, table
+from hloscope.render.terminal.explanation import line, row, table
 from hloscope.render.words import listed, printable
 
 _MAX_PAGE_ROWS = 500  # a scan can have tens of thousands of modules, and nobody reads that many on a page

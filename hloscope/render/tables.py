@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from hloscope.analysis import peak
 from hloscope.analysis.explanation import Explanation
 from hloscope.analysis.instructions import instruction_figures
-from hloscope.analysis.survey import Recompiled, Row
+from hloscope.analysis.scanning.survey import Recompiled, Row
 from hloscope.frameworks.names import scope_path, short_module_name
 from hloscope.model.errors import HloscopeError, MissingDependencyError
 from hloscope.model.graph import build_graph

@@ -69,7 +69,7 @@ def _is_model(arg: Any) -> bool:
     """All of a model's weights may happen to start with the batch's size. An Equinox module may also be plain data."""
     if "jax" not in sys.modules:
         return False
-    from hloscope.runtime import equinox, nnx
+    from hloscope.runtime.jax import equinox, nnx
 
     return nnx.is_in(arg) or (equinox.is_module(arg) and callable(arg))
 

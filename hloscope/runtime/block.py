@@ -19,6 +19,6 @@ def dumping(directory: str) -> Iterator[None]:
             stack.enter_context(import_module(f"hloscope.runtime.{module}").dumping_compilations(block))
 
         # They end in reverse order. TensorFlow dumps as it ends, and numbers its modules after those that are there.
-        for package, module in (("tensorflow", "tf_function"), ("jax", "jax_block")):
+        for package, module in (("tensorflow", "tensorflow.function"), ("jax", "jax.block")):
             stack.enter_context(once_imported(package, functools.partial(watch, module)))
         yield

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from hloscope.analysis.explanation import Explanation, explain
-from hloscope.analysis.main_program import choose_main_program
-from hloscope.analysis.opening import Choice, choose_module
+from hloscope.analysis.opening.main_program import choose_main_program
+from hloscope.analysis.opening.paths import Choice, choose_module
 from hloscope.analysis.quotes import with_quotes
 from hloscope.dumps.files import ModuleFiles
 from hloscope.dumps.read import read_dump
@@ -22,7 +22,7 @@ from hloscope.model.targets import Target
 from hloscope.runtime.agent import gpu
 from hloscope.runtime.argument_names import RECENTLY_TRACED, Leaf, leaf_names, variable_names
 from hloscope.runtime.compiling import compile
-from hloscope.runtime.environment import pool_here
+from hloscope.runtime.script.environment import pool_here
 from hloscope.runtime.subject import FunctionSubject
 from hloscope.runtime.threads import PROCESS_MODES, outside_blocks
 
@@ -44,7 +44,7 @@ def explain_subject(
     choice = choose_module(directory)
     if target is None:
         return choice.files, _explain(choice, record, subject.leaves())
-    from hloscope.runtime.planning import planned_record
+    from hloscope.runtime.targets.planning import planned_record
 
     explanation = _explain(choice, planned_record(record, target, None), subject.leaves(), device_count=target.count)
     save_run(directory, {"folder": ".", **record_json(explanation.record)})

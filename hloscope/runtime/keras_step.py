@@ -104,7 +104,7 @@ class KerasSubject:
             vars(model).update(own)
 
     def _tensorflow_step(self) -> FunctionSubject:
-        from hloscope.runtime.tf_function import TensorFlowSubject
+        from hloscope.runtime.tensorflow.function import TensorFlowSubject
 
         def train_step(*data: Any) -> Any:
             return self.model.train_step(data if len(data) > 1 else data[0])
@@ -114,7 +114,7 @@ class KerasSubject:
     def _jax_step(self) -> FunctionSubject:
         import jax
 
-        from hloscope.runtime.jax_function import JaxSubject
+        from hloscope.runtime.jax.function import JaxSubject
 
         model = self.model
         try:

@@ -50,10 +50,10 @@ def is_keras_model(function: Any) -> bool:
 
 def _subject_in(framework: str, function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> FunctionSubject:
     if framework == JAX:
-        from hloscope.runtime.jax_function import JaxSubject
+        from hloscope.runtime.jax.function import JaxSubject
 
         return JaxSubject(function, args, kwargs)
-    from hloscope.runtime.tf_function import TensorFlowSubject
+    from hloscope.runtime.tensorflow.function import TensorFlowSubject
 
     return TensorFlowSubject(function, args, kwargs)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hloscope.analysis.explanation import Explanation
-from hloscope.analysis.opening import choose_module, explain_path
+from hloscope.analysis.opening.paths import choose_module, explain_path
 from hloscope.causes.catalog import causes_helped_by
 from hloscope.causes.record import Trial
 from hloscope.dumps.files import BEFORE, ModuleFiles
@@ -24,8 +24,8 @@ from hloscope.model.targets import Target
 from hloscope.parse.hlo import parse_module
 from hloscope.parse.respelling import in_older_spelling
 from hloscope.runtime.compiling import CANNOT_DONATE, compile
-from hloscope.runtime.hlo_text import CompilerProcess, HloSubject
 from hloscope.runtime.subject import AS_IT_IS, FunctionSubject, Options, RunsAsGraph, Subject
+from hloscope.runtime.targets.hlo_text import CompilerProcess, HloSubject
 from hloscope.runtime.threads import PROCESS_MODES, outside_blocks
 
 _LONGEST_REASON = 200  # it must fit a cell of the table

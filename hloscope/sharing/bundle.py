@@ -13,7 +13,7 @@ from importlib import resources
 
 from hloscope import __version__
 from hloscope.analysis.explanation import Explanation
-from hloscope.analysis.opening import explain_path
+from hloscope.analysis.opening.paths import explain_path
 from hloscope.dumps.files import RECORD_NAME
 from hloscope.dumps.output import output_format, write_atomically, write_together
 from hloscope.dumps.record import FORMAT as RECORD_FORMAT

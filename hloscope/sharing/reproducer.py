@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from hloscope.analysis.explanation import Explanation
-from hloscope.analysis.opening import explain_path
+from hloscope.analysis.opening.paths import explain_path
 from hloscope.model.errors import HloscopeError
 from hloscope.runtime.compiling import compile
-from hloscope.runtime.hlo_text import CompilerProcess, HloSubject
+from hloscope.runtime.targets.hlo_text import CompilerProcess, HloSubject
 from hloscope.sharing.program import Program, from_module
 from hloscope.sharing.reduce import MOST, OutOfTimeError, Reduction, reduce_program, slices
 

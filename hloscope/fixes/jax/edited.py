@@ -28,10 +28,10 @@ from hloscope.fixes.verification import (
     updated_arguments,
 )
 from hloscope.model.errors import HloscopeError
-from hloscope.runtime import nnx
 from hloscope.runtime.agent.recording import is_out_of_memory
-from hloscope.runtime.jax_function import JaxSubject, is_on_absent_devices
-from hloscope.runtime.jax_lowering import Call
+from hloscope.runtime.jax import nnx
+from hloscope.runtime.jax.function import JaxSubject, is_on_absent_devices
+from hloscope.runtime.jax.lowering import Call
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -17,9 +17,9 @@ import jax
 from jax.experimental.layout import Format
 
 from hloscope.fixes.jax.placement import KnownShardings, PlacedJit
-from hloscope.runtime import equinox, nnx
-from hloscope.runtime.jax_lowering import Call, jitted, opened
-from hloscope.runtime.jax_plain import PlainJit
+from hloscope.runtime.jax import equinox, nnx
+from hloscope.runtime.jax.lowering import Call, jitted, opened
+from hloscope.runtime.jax.plain import PlainJit
 
 Change = Callable[[Callable[..., Any]], Callable[..., Any]]
 

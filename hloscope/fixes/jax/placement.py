@@ -15,7 +15,7 @@ from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import sdy
 from jax.sharding import NamedSharding, PartitionSpec
 
-from hloscope.runtime.jax_target import is_lowering_for_target
+from hloscope.runtime.jax.target import is_lowering_for_target
 
 KnownShardings = dict[Hashable, Any]
 """The shardings of the original's results for each kind of call, or None where it runs on one device."""

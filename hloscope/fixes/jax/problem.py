@@ -27,8 +27,8 @@ from hloscope.fixes.task import Task
 from hloscope.frameworks.base import JAX
 from hloscope.frameworks.libraries import library_of
 from hloscope.model.errors import HloscopeError
-from hloscope.runtime.jax_function import JaxSubject
-from hloscope.runtime.jax_lowering import Call
+from hloscope.runtime.jax.function import JaxSubject
+from hloscope.runtime.jax.lowering import Call
 from hloscope.runtime.trials import DISABLED_PASSES, listed_in
 
 _KEEPS_BARRIERS_ON_CPU = (0, 11)

@@ -18,7 +18,7 @@ from hloscope.fixes.tensorflow.tracing import rewritten
 from hloscope.fixes.verification import Verification, largest_difference, seconds_a_call
 from hloscope.model.errors import HloscopeError
 from hloscope.runtime.subject import cannot_trace
-from hloscope.runtime.tf_function import keeping
+from hloscope.runtime.tensorflow.function import keeping
 
 # Each argument of tf.function, and where its result keeps it.
 _OPTIONS = {

@@ -18,7 +18,7 @@ from hloscope.fixes.tensorflow.effects import is_random
 from hloscope.fixes.tensorflow.regions import Kind, Level, Levels, Region, Site
 from hloscope.fixes.tensorflow.tracing import rewritten
 from hloscope.model.findings import Finding
-from hloscope.runtime.tf_function import TensorFlowSubject
+from hloscope.runtime.tensorflow.function import TensorFlowSubject
 
 _KIND_OF_CAUSE = {"cond_residuals": Kind.CONDITIONAL, "loop_residuals": Kind.LOOP, "stacked_weights": Kind.LOOP}
 _NOT_COMPILED = "This tf.function does not have jit_compile=True, and keeps its options. The figures hold only with it."

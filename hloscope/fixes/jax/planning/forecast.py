@@ -24,7 +24,19 @@ from hloscope.memory.spans import series
 from hloscope.memory.time_model import kernel_seconds, product_seconds
 
 _VIEWS = frozenset(
-    "barrier name pvary random_unwrap random_wrap reshape reshard sharding_constraint squeeze stop_gradient transpose".split()
+    [
+        "barrier",
+        "name",
+        "pvary",
+        "random_unwrap",
+        "random_wrap",
+        "reshape",
+        "reshard",
+        "sharding_constraint",
+        "squeeze",
+        "stop_gradient",
+        "transpose",
+    ]
 )  # noqa: SIM905
 _SLICES = frozenset(("slice", "dynamic_slice", "gather", "take", "split", "unstack"))
 _PATTERNS = frozenset(("broadcast_in_dim", "iota"))

@@ -1,0 +1,1 @@
+"""Judges the failures of a log, and chooses their remedies."""

@@ -1,0 +1,1 @@
+"""Chooses a module among those of a path, and reads it."""

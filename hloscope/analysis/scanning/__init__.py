@@ -1,0 +1,1 @@
+"""Analyses many modules at once."""

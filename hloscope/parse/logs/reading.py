@@ -1,0 +1,49 @@
+"""Gathers a log's tokens into failures and warnings. A reader takes the tokens for which it has an `on_` method."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from hloscope.model.log import Hint, Incident
+from hloscope.parse.logs.ledger import Ledger
+from hloscope.parse.logs.phrases import CLIENTS, WARNINGS, size_bytes
+from hloscope.parse.logs.plan import PlanReader
+from hloscope.parse.logs.pool import PoolReader
+from hloscope.parse.logs.requests import RequestReader
+from hloscope.parse.logs.tokens import tokens
+from hloscope.parse.logs.tpu import TpuReader
+
+
+def parse_log(blocks: Iterable[str]) -> tuple[list[Incident], list[Hint]]:
+    ledger, clients = Ledger(), set[str]()
+    plan, pool = PlanReader(ledger), PoolReader(ledger)
+    ledger.before_printing, ledger.after_printing = plan.end_list, pool.complete
+    handlers = _handlers(RequestReader(ledger), TpuReader(ledger), plan, pool)
+    handlers["client"] = clients.add
+    for kind, fields, position in tokens(blocks):
+        ledger.position = position
+        if kind in WARNINGS:
+            ledger.hint(kind, size_bytes(*reversed(fields)) or None)
+        elif kind in handlers:
+            handlers[kind](*fields)
+        ledger.seen[kind] = position
+    plan.end_list()
+    client = next((name for name in CLIENTS if name in clients), "")
+    for incident in ledger.incidents:
+        incident.client = client
+    return _without_echoes(ledger.incidents), list(ledger.hints.values())
+
+
+def _without_echoes(incidents: list[Incident]) -> list[Incident]:
+    """A TPU's error gives its size late, so a shortened second printing has none to be matched by."""
+    sized = {incident.memory_space for incident in incidents if incident.requested_bytes}
+    return [i for i in incidents if i.requested_bytes or "tpu_compile" not in i.marks or i.memory_space not in sized]
+
+
+def _handlers(*readers: object) -> dict[str, Callable[..., None]]:
+    return {
+        name.removeprefix("on_"): getattr(reader, name)
+        for reader in readers
+        for name in dir(reader)
+        if name.startswith("on_")
+    }

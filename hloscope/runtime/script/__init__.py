@@ -1,0 +1,1 @@
+"""Runs the user's command for `hloscope run`."""

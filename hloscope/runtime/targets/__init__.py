@@ -1,0 +1,1 @@
+"""Compiles for a device that is not at hand, in a child process."""

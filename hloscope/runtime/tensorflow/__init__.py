@@ -1,0 +1,1 @@
+"""Traces, compiles and measures TensorFlow functions."""

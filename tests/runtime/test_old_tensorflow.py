@@ -1,0 +1,48 @@
+"""What hloscope says of Keras 2, and of a TensorFlow that is too old for `shrink`."""
+
+from dataclasses import replace
+
+import pytest
+import tensorflow as tf
+from samples import SAMPLES
+from tensorflow.compiler.xla.service import hlo_pb2
+
+import hloscope
+from hloscope.analysis.shrinkable import pointer_to_shrink
+from hloscope.runtime.tensorflow import function as tf_function
+
+X = tf.ones((64, 8))
+
+
+@pytest.mark.parametrize("package", ["tf_keras", "tensorflow.python.keras.models"])
+@pytest.mark.parametrize("name", ["analyze", "compare", "shrink", "trials", "fit"])
+def test_a_keras_2_model_is_refused(package, name):
+    model = pytest.importorskip(package).Model()
+    with pytest.raises(hloscope.HloscopeError, match="Keras 2 model.*train_step"):
+        getattr(hloscope, name)(model, X, X, **({"budget": "1GiB"} if name == "fit" else {}))
+
+
+def test_what_the_refusal_suggests_works():
+    keras = pytest.importorskip("tf_keras")
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(8)])
+    model.compile("adam", "mse")
+    assert hloscope.analyze(model.train_step, (X, X)).roles["optimizer_state"] > 0
+    assert hloscope.analyze(model.call, X).allocated_bytes > 0
+
+
+def test_shrink_names_the_version_that_hands_out_a_schedule(monkeypatch):
+    def unscheduled(serialised, _):
+        proto = hlo_pb2.HloProto.FromString(serialised)
+        proto.hlo_module.ClearField("schedule")  # as up to TensorFlow 2.16
+        return proto.SerializeToString()
+
+    monkeypatch.setattr(tf_function, "with_optimised_module", unscheduled)
+    with pytest.raises(hloscope.HloscopeError, match="TensorFlow 2.17 or newer.*hloscope run"):
+        hloscope.shrink(tf.sin, X)
+
+
+@pytest.mark.parametrize(("version", "is_recommended"), [("2.16.2", False), ("2.17.0", True), ("", True)])
+def test_shrink_is_recommended_only_where_it_works(version, is_recommended):
+    explanation = hloscope.load(SAMPLES / "tf_cond_residuals")._explanation
+    record = replace(explanation.record, versions={"tensorflow": version})
+    assert bool(pointer_to_shrink(replace(explanation, record=record))) == is_recommended
