@@ -40,12 +40,16 @@ def random_case(seed):
     extremes = [float(limits.smallest_subnormal), 2.0 ** (limits.maxexp - 3)] if kind == "f" else []
     weight = rng.choice([1.0, *extremes])
 
-    def function(x, y):
+    def function(x, y, is_exact=False):
         pairs = lax.convert_element_type(x @ y.T / (4 if kind == "f" else 1), dtype)
         for name in changes:
             pairs = _CHANGES[name][1](pairs)
         weights = lax.convert_element_type(lax.stop_gradient(jnp.nan_to_num((x, y)[axis]).clip(-2, 2)) * weight, dtype)
-        return [_ENDINGS[name][1](pairs, axis, weights) for name in endings]
+        results = [_ENDINGS[name][1](pairs, axis, weights) for name in endings]
+        if is_exact and kind == "f" and dtype.itemsize < 4:  # summed in float32, and rounded once
+            wide = (_ENDINGS[name][1](pairs.astype("float32"), axis, weights.astype("float32")) for name in endings)
+            return [exact.astype(result.dtype) for exact, result in zip(wide, results, strict=True)]
+        return results
 
     is_sharded = rng.random() < 0.4
     args = tuple(_sharded(rng, each) if is_sharded else jnp.asarray(each) for each in (x, y))

@@ -2,34 +2,46 @@
 
 from types import SimpleNamespace
 
-from hloscope.fixes.search import Candidate, Change, Step
+from hloscope.fixes.ladders import climb
+from hloscope.fixes.plan import PlannedEdit
+from hloscope.fixes.search import Candidate, Change
+
+
+def name_of(edits):
+    return edits[-1].kind if edits else "start"
 
 
 class FakeProblem:
-    """A state is a name. `results` has what compiling it gives or raises, and `rungs` its ladders."""
+    """A plan goes by its last edit's kind. `results` has what compiling it gives or raises, and `rungs` its ladders."""
 
-    unedited = "start"
+    subject, name = "jax", "fake"
 
     def __init__(self, results, rungs, notes=(), change=lambda name: Change(name, f"Do {name}.", (), f"{name}()")):
         self.results, self.rungs, self.notes, self.change, self.asked = results, rungs, list(notes), change, []
 
     def start(self):
-        return Candidate(self.unedited, *self.compile(self.unedited))
+        return Candidate((), (), *self.compile(()))
 
-    def compile(self, state):
-        self.asked.append(state)
-        result = self.results[state]
+    def compile(self, edits):
+        self.asked.append(name_of(edits))
+        result = self.results[name_of(edits)]
         if isinstance(result, BaseException):
             raise result
         if isinstance(result, int):
             return None, SimpleNamespace(timeline=SimpleNamespace(allocated_bytes=result))
         return result._files, result._explanation
 
-    def ladders(self, state, explanation):
-        return [[self._step(rung) for rung in ladder] for ladder in self.rungs.get(state, [])]
+    def proposals(self, outcome):
+        def ladders(base):
+            return [[(PlannedEdit(rung, {}),) for rung in ladder] for ladder in self.rungs.get(name_of(base.edits), [])]
 
-    def _step(self, rung):
-        return rung if isinstance(rung, Step) else Step(self.change(rung), rung)
+        return climb(ladders, outcome)
 
-    def edited(self, state):
+    def describe(self, edits):
+        return [self.change(edit.kind) for edit in edits]
+
+    def edited(self, edits):
         return SimpleNamespace(function=None, jit_options={})
+
+    def obstacles(self, best):
+        return []

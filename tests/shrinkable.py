@@ -1,5 +1,7 @@
 """A small loss that `shrink` always improves, and ways to force its rewrites on any function."""
 
+import importlib
+import random
 from types import SimpleNamespace
 
 import jax
@@ -40,30 +42,62 @@ def assert_close(found, wanted, tolerance=1e-4, note=""):
         numpy.testing.assert_allclose(one, other, rtol=0, atol=tolerance * scale, equal_nan=False, err_msg=note)
 
 
-def rewrites():
-    """By name. Compiler options change no trace."""
-    from hloscope.fixes.jax.catalog import REWRITES
-
-    named = {rewrite.ladder.__module__.rpartition(".")[2]: rewrite for rewrite in REWRITES}
-    return {name: rewrite for name, rewrite in named.items() if name != "options"}
+REWRITES = ("branches", "scans", "chunks", "segments", "fences")
+"""Compiler options are left out, since they change no trace."""
 
 
 def forced(function, *steps, applied=None):
-    """`steps` are pairs of a rewrite's name and a rung. Those that found something to change are added to `applied`."""
+    """`steps` are pairs of a rewrite's name and a number that varies it. Those that apply are added to `applied`."""
+    from hloscope.fixes.jax.catalog import with_edits
     from hloscope.fixes.jax.replay import rewriting
-    from hloscope.fixes.jax.rewrite import Context
-
-    tiny = SimpleNamespace(
-        timeline=SimpleNamespace(allocated_bytes=1), findings=(), dump=SimpleNamespace(backend="cpu")
-    )
 
     def rewrite(block):
-        for name, rung in steps:
-            forms = list(rewrites()[name].ladder(block, Context(tiny, None, None)))[: rung + 1]
-            if forms:
-                block = forms[-1].block
-                if applied is not None:
-                    applied.append((name, len(forms) - 1))
+        for name, variant in steps:
+            for edits in _chunk_edits(block, variant) if name == "chunks" else _proposed_edits(block, name, variant):
+                if made := edits(block):
+                    block = with_edits(block, made)
+                    if applied is not None:
+                        applied.append((name, variant))
         return block
 
     return rewriting(function, rewrite)
+
+
+def _proposed_edits(block, name, variant):
+    from hloscope.fixes.jax.rewrite import Situation
+
+    compiled = SimpleNamespace(
+        timeline=SimpleNamespace(allocated_bytes=1), findings=[SimpleNamespace(cause="fusion_fan_in")]
+    )
+    rewrite = importlib.import_module(f"hloscope.fixes.jax.rewrites.{name}").REWRITE
+
+    def edits(block):
+        for option in rewrite.propose(Situation(lambda stage: block, SimpleNamespace(peak_bytes=0), 1, compiled, 1)):
+            return option.edits(block, option.levels if variant else -(-option.levels // 2))
+        return ()
+
+    return [edits] * (2 if name == "scans" and variant else 1)  # the second time, a scan gets two levels
+
+
+def _chunk_edits(block, variant):
+    """Variant 0 takes the first axis of the largest value. Any other seeds the choice of two edits of any kind."""
+    from hloscope.fixes.jax.ir.labels import site_of
+    from hloscope.fixes.jax.parts.regions import region_around
+    from hloscope.fixes.plan import PlannedEdit
+
+    rng = random.Random(variant)
+
+    def edits(program):
+        made = [(each, op, value) for each in program.everywhere() for op in each.ops for value in op.outputs]
+        made.sort(key=lambda entry: -entry[2].size * (rng.random() ** 3 if variant else 1))
+        reach, chunks, devices = (rng.choice(each) if variant else each[0] for each in ([12, 4096], [16, 2, 3], [1, 2]))
+        for each, op, value in made[:20]:
+            axes = range(len(value.shape))
+            for axis in rng.sample(axes, len(axes)) if variant else axes:
+                region = region_around(each, value, axis, reach, devices)
+                if region and region.pass_count <= 4 and (variant or value not in region.whole):
+                    where = {"result": op.outputs.index(value), "axis": axis, "reach": reach, "devices": devices}
+                    return (PlannedEdit("chunk", site_of(op), {**where, "chunks": chunks}),)
+        return ()
+
+    return [edits] * (2 if variant else 1)

@@ -268,10 +268,11 @@ def test_explain_and_fit_name_shrink_only_where_it_has_an_edit(sample, is_named)
 
 
 def test_the_causes_that_promise_a_jax_edit_have_one():
-    from hloscope.fixes.jax.catalog import REWRITES
+    from hloscope.causes.edits import kinds_against
+    from hloscope.fixes.jax.catalog import PREDICTED, TRIED
 
-    promised = {cause.id for cause in CAUSES.values() if "jax" in cause.shrunk_in}
-    assert promised <= {cause for rewrite in REWRITES for cause in rewrite.causes}
+    promised = {kind for cause in CAUSES for kind in kinds_against(cause, "jax")}
+    assert promised and promised <= {kind for rewrite in (*PREDICTED, *TRIED) for kind in rewrite.kinds}
 
 
 def test_naming_shrink_imports_nothing_heavy():

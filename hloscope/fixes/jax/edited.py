@@ -18,7 +18,7 @@ from hloscope.fixes.edited import Edited
 from hloscope.fixes.jax.ir.equations import effects_in
 from hloscope.fixes.jax.ir.program import Block, Primitive
 from hloscope.fixes.jax.jitted import Change, Step, step_of
-from hloscope.fixes.jax.replay import first_line, rewriting
+from hloscope.fixes.jax.replay import first_line, is_differentiating, rewriting
 from hloscope.fixes.verification import (
     NUDGE,
     Verification,
@@ -46,6 +46,8 @@ class EditedFunction(Edited):
         """Under `grad` or another `jit`, JAX refuses compiler options."""
         is_outermost = type(core.find_top_trace(())).__name__ == "EvalTrace"
         args, kwargs = self._step.completed(args, kwargs)
+        if is_differentiating():  # the edits save nothing there
+            return self._step.jitted(*args, **kwargs)
         return (self._jitted if is_outermost else self._nested)(*args, **kwargs)
 
     def verify(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Verification:

@@ -56,7 +56,8 @@ class JaxProblem:
         try:
             yield from Proposals(self._planner, outcome)
         except Exception as error:  # the best program so far is still right, and is worth more than a traceback
-            self.notes.append(f"No further edit was made, since {_cause_of(error)}.")
+            opening = "No further edit was made" if outcome.best.edits else "Nothing was changed"
+            self.notes.append(f"{opening}, since {_cause_of(error)}.")
 
     def compile(self, edits: Edits) -> tuple[ModuleFiles, Explanation]:
         self._planner.applied(edits)  # a missing site is reported as such, and not as a failure to compile

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
+from jax.extend import core
 from jax.extend.core import primitives
 
 from hloscope.fixes.jax.ir.labels import labelled
@@ -17,6 +18,9 @@ from hloscope.fixes.jax.ir.running import run
 from hloscope.fixes.jax.ir.ties import with_ties_joined
 from hloscope.fixes.jax.ir.tracing import block_of
 from hloscope.model.errors import HloscopeError
+
+_EFFECTS_IN_A_RULE = {"DebugEffect", "OrderedDebugEffect", "NamedAxisEffect"}
+"""JAX allows no others inside a function with a derivative rule of its own."""
 
 
 def rewriting(function: Callable[..., Any], rewrite: Callable[[Block], Block]) -> Callable[..., Any]:
@@ -27,6 +31,8 @@ def rewriting(function: Callable[..., Any], rewrite: Callable[[Block], Block]) -
 
     @functools.wraps(function, updated=())
     def rewritten(*args: Any, **kwargs: Any) -> Any:
+        if is_differentiating():
+            return function(*args, **kwargs)
         returned: list[_Split] = []
 
         def arrays() -> list[Any]:
@@ -60,7 +66,6 @@ def _run_rewritten(jaxpr: Any, rewrite: Callable[[Block], Block]) -> Sequence[An
     fixed = [None if given else constant for constant, given in zip(jaxpr.consts, is_given, strict=True)]
     positions, inner = list(itertools.compress(itertools.count(), is_given)), jaxpr.jaxpr
 
-    @jax.custom_jvp
     def function(*arguments: Any) -> list[Any]:
         return list(map(_as_typed, run(edited, *arguments), original.outputs))
 
@@ -73,9 +78,32 @@ def _run_rewritten(jaxpr: Any, rewrite: Callable[[Block], Block]) -> Sequence[An
 
         return jax.jvp(of_moving, ({at: given[at] for at in moving},), (moving,))
 
-    function.defjvp(derivative, symbolic_zeros=True)
-    results: Sequence[Any] = function(*itertools.compress(jaxpr.consts, is_given))
-    return results
+    arguments = list(itertools.compress(jaxpr.consts, is_given))
+    if {type(effect).__name__ for effect in jaxpr.effects} - _EFFECTS_IN_A_RULE:
+        return _refusing_derivatives(function(*_refusing_derivatives(arguments)))
+    with_rule = jax.custom_jvp(function)
+    with_rule.defjvp(derivative, symbolic_zeros=True)
+    return list(with_rule(*arguments))
+
+
+def _refusing_derivatives(values: Sequence[Any]) -> list[Any]:
+    def refuse(*_: Any) -> Any:
+        raise HloscopeError(
+            "a shrunk function with refs or io_callback cannot be differentiated from outside another jit or a loop. "
+            "Differentiate it directly, or shrink the function that takes the gradient."
+        )
+
+    same = jax.custom_jvp(lambda value: value)
+    same.defjvp(refuse)
+    return [value if isinstance(value, jax.Ref) else same(value) for value in values]
+
+
+def is_differentiating() -> bool:
+    """Whether the caller is under `grad` or `jvp`, with at most `vmap` in between."""
+    trace = core.find_top_trace(())
+    while type(trace).__name__ == "BatchTrace":
+        trace = trace.parent_trace
+    return type(trace).__name__ in ("JVPTrace", "LinearizeTrace")
 
 
 def first_line(error: BaseException) -> str:

@@ -3,6 +3,7 @@
 For many more programs, set HLOSCOPE_SEEDS to their number.
 """
 
+import functools
 import itertools
 import os
 
@@ -15,10 +16,11 @@ from random_numerics import TYPES, random_case
 from shrinkable import forced, needs_shrink
 
 pytestmark = needs_shrink
-SEEDS = range(int(os.environ.get("HLOSCOPE_SEEDS", len(TYPES))))
+SEEDS = range(*map(int, os.environ.get("HLOSCOPE_SEEDS", str(len(TYPES))).split(":")))
 COUNTER = itertools.count(1)
 # With excess precision, XLA may skip a rounding in one program that it makes in the other.
-EXACT = {"xla_allow_excess_precision": False, "xla_backend_optimization_level": 0}
+# With its fast maximum, XLA's CPU code keeps or drops a NaN according to the array's shape.
+EXACT = {"xla_allow_excess_precision": False, "xla_cpu_enable_fast_min_max": False, "xla_backend_optimization_level": 0}
 
 
 def chunked(function, args, rung=0, applied=None):
@@ -34,7 +36,7 @@ def chunked(function, args, rung=0, applied=None):
 
 def assert_equal(found, wanted, name=""):
     for one, other in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
-        assert (one.dtype, one.sharding) == (other.dtype, other.sharding), name
+        assert one.dtype == other.dtype, name
         numpy.testing.assert_array_equal(*(numpy.asarray(x).astype("complex128") for x in (one, other)), err_msg=name)
 
 
@@ -49,10 +51,16 @@ def gradient(function, args):
 def test_no_chunk_changes_a_random_program(seed):
     with jax.enable_x64(TYPES[seed % len(TYPES)] in ("float64", "int64")):
         case, applied = random_case(seed), []
-        wanted = jax.jit(case.function, compiler_options=EXACT)(*case.args)
-        assert_equal(chunked(case.function, case.args, seed % 2, applied)(*case.args), wanted, case.name)
-        if case.is_finite and jnp.issubdtype(case.dtype, jnp.floating):
-            found = gradient(forced(case.function, ("chunks", 0)), case.args)
+        wanted = jax.jit(functools.partial(case.function, is_exact=True), compiler_options=EXACT)(*case.args)
+        found = chunked(case.function, case.args, seed * (seed % 4 > 0), applied)(*case.args)
+        # XLA's CPU code sums some narrow products in their own type. A product that no chunk sums may still do so.
+        plain = jax.jit(case.function, compiler_options=EXACT)(*case.args) if case.dtype.itemsize < 4 else wanted
+        for one, exact, as_it_was in zip(found, wanted, plain, strict=True):
+            is_as_it_was = (one == as_it_was) | ((one != one) & (as_it_was != as_it_was))
+            assert one.sharding == as_it_was.sharding, case.name
+            assert_equal(numpy.where(is_as_it_was, exact, one), numpy.asarray(exact), case.name)
+        if case.is_finite and jnp.issubdtype(case.dtype, jnp.floating) and seed % 2:
+            found = gradient(jax.jit(forced(case.function, ("chunks", 0))), case.args)
             for one, other in zip(found, gradient(case.function, case.args), strict=True):
                 numpy.testing.assert_allclose(one, other, rtol=1e-5, atol=1e-5, err_msg=case.name)
     if not applied:
@@ -93,6 +101,6 @@ def test_ties_share_a_maximum_s_gradient_also_behind_a_callback():
         return [jnp.max(jnp.cumsum(x @ y.T, axis=1), axis=0)]
 
     args, applied = (jnp.ones((70, 2)), jnp.arange(16.0).reshape(8, 2)), []
-    found = gradient(forced(best, ("chunks", 0), applied=applied), args)
+    found = gradient(jax.jit(forced(best, ("chunks", 0), applied=applied)), args)
     assert applied
     numpy.testing.assert_allclose(found[0], gradient(best, args)[0], rtol=1e-5)

@@ -1,6 +1,6 @@
 """Every rewrite and rung is forced on random steps, alone and composed, and changes no result and no effect.
 
-For many more programs, set HLOSCOPE_SEEDS to their number.
+For many more programs, set HLOSCOPE_SEEDS to their number, or to a range such as 100:200.
 """
 
 import os
@@ -10,11 +10,13 @@ from collections import Counter
 import jax
 from jaxpr_in_numpy import evaluated
 from random_steps import random_step
-from shrinkable import assert_close, forced, needs_shrink, rewrites
+from shrinkable import REWRITES, assert_close, forced, needs_shrink
+
+from hloscope import HloscopeError
 
 pytestmark = needs_shrink
 # Small programs, among which every rewrite finds something to change.
-SEEDS = range(int(os.environ["HLOSCOPE_SEEDS"])) if "HLOSCOPE_SEEDS" in os.environ else (1, 8, 29)
+SEEDS = range(*map(int, os.environ["HLOSCOPE_SEEDS"].split(":"))) if "HLOSCOPE_SEEDS" in os.environ else (1, 8, 29)
 LEAST_SHARE = 0.2
 """Of the programs, that each rewrite must change. Otherwise the test would hold nothing."""
 
@@ -26,9 +28,10 @@ def observed(function, args, log):
 
 
 def plans(seed):
-    rng, names = random.Random(seed), list(rewrites())
+    rng, names = random.Random(seed), list(REWRITES)
     yield from ([(name, (seed + at) % 3)] for at, name in enumerate(names))
-    yield [(name, rng.randrange(3)) for name in rng.sample(names, len(names))]
+    yield [("chunks", rng.randrange(1, 10**6))]
+    yield [(name, rng.randrange(99)) for name in rng.sample(names, len(names))]
 
 
 def test_no_rewrite_changes_a_random_step():
@@ -43,18 +46,22 @@ def test_no_rewrite_changes_a_random_step():
             assert found[1:] == wanted[1:], (seed, plan)
             assert_close(found[0], wanted[0], tolerance=1e-3, note=f"seed {seed}, {plan}")
         changed.update({name for name, _ in applied})
-    assert [name for name in rewrites() if changed[name] < LEAST_SHARE * len(SEEDS)] == []
+    assert [name for name in REWRITES if changed[name] < LEAST_SHARE * len(SEEDS)] == []
 
 
 def test_no_rewrite_changes_the_gradient_of_a_random_loss():
-    """Here the user differentiates what `shrink` gave. A loss whose value needs a callback takes a way of its own."""
+    """Here the user differentiates what `shrink` gave, and each effect must still happen as often as before."""
     changed = 0
     for seed in SEEDS:
         log, applied = [], []
         loss, args = random_step(seed, log, ending=lambda loss, ws, x: loss(ws, x))
         loss, plan = jax.jit(loss), [("chunks", seed % 2), ("fences", 0)]
         wanted = observed(jax.grad(loss, (0, 1)), args, log)
-        found = observed(jax.grad(forced(loss, *plan, applied=applied), (0, 1)), args, log)
+        edited = jax.jit(forced(loss, *plan, applied=applied))
+        try:
+            found = observed(jax.grad(edited, (0, 1)), args, log)
+        except HloscopeError:  # it has refs or an io_callback
+            found = observed(jax.grad(edited.__wrapped__, (0, 1)), args, log)
         assert found[1:] == wanted[1:], seed
         assert_close(found[0], wanted[0], tolerance=1e-3, note=f"seed {seed}")
         changed += bool(applied)
@@ -64,5 +71,5 @@ def test_no_rewrite_changes_the_gradient_of_a_random_loss():
 def test_a_rewrite_is_the_same_each_time():
     """The function that the user calls is traced after the one whose size was compiled."""
     step, args = random_step(SEEDS[0], [])
-    step, plan = jax.jit(step), [(name, 1) for name in rewrites()]
+    step, plan = jax.jit(step), [(name, 1) for name in REWRITES]
     assert len({str(jax.make_jaxpr(forced(step, *plan))(*args)) for _ in range(2)}) == 1

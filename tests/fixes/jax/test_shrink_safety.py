@@ -1,7 +1,6 @@
 """What a rewrite must not change, and what happens when one goes wrong."""
 
 import itertools
-from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ import pytest
 from jax import lax
 from jax.experimental import io_callback
 from jaxpr_in_numpy import evaluated
-from shrinkable import assert_close, forced, kernel_loss, needs_shrink, normal, rewrites, shrunk_once
+from shrinkable import assert_close, forced, kernel_loss, needs_shrink, normal, shrunk_once
 
 import hloscope
 from hloscope import HloscopeError
@@ -91,6 +90,7 @@ def test_a_loop_in_a_context_of_its_own_keeps_it():
 
     def contexts(function):
         equations = jax.make_jaxpr(function)(jax.random.key(0)).eqns
+        equations = equations[0].params["call_jaxpr"].eqns if "call_jaxpr" in equations[0].params else equations
         return [equation.ctx for equation in equations if equation.primitive.name == "scan"]
 
     assert contexts(forced(draws)) == contexts(draws) != []
@@ -98,15 +98,15 @@ def test_a_loop_in_a_context_of_its_own_keeps_it():
 
 def rounding_otherwise_each_time(monkeypatch):
     """As XLA may, when it fuses a repeated op with other neighbours."""
-    from hloscope.fixes.jax import tracing
+    from hloscope.fixes.jax.ir import running
 
-    apply, counts = tracing._apply, itertools.count()
+    apply, counts = running._apply, itertools.count()
 
     def perturbed(op, arguments):
         results = apply(op, arguments)
         return [results[0] * (1 + next(counts) * 2.0**-22)] if op.name == "sin" else results
 
-    monkeypatch.setattr(tracing, "_apply", perturbed)
+    monkeypatch.setattr(running, "_apply", perturbed)
 
 
 def cuts_after_each_pick(forward):
@@ -130,7 +130,7 @@ def test_a_maximum_keeps_its_gradient_when_repeated_values_round_otherwise(monke
     step, x = jax.jit(jax.grad(loss)), X[:71]
     wanted = evaluated(step, W, x)
     rounding_otherwise_each_time(monkeypatch)
-    monkeypatch.setattr("hloscope.fixes.jax.cuts.ForwardPass.best_cuts", cuts_after_each_pick)
+    monkeypatch.setattr("hloscope.fixes.jax.rewrites.forward_pass.ForwardPass.best_cuts", cuts_after_each_pick)
     for plan in (("chunks", 0), ("segments", 1)):
         assert_close(evaluated(forced(step, plan), W, x), wanted, tolerance=1e-3, note=plan[0])
 
@@ -157,13 +157,21 @@ def test_derivative_rules_survive_chunks(effect):
 
     # At zero, relu's own rule gives 0, and the maximum inside it gives a half.
     applied, w, x = [], W.at[:, :2].set(0).at[:2].set(0), X[:96].at[:9, 2:].set(0)
-    found = evaluated(jax.grad(forced(loss, ("chunks", 0), applied=applied)), w, x)
+    edited = forced(loss, ("chunks", 0), applied=applied)
+    if effect == "read":
+        with pytest.raises(HloscopeError, match="Differentiate it directly"):
+            evaluated(jax.grad(jax.jit(edited)), w, x)
+    found = evaluated(jax.grad(edited if effect == "read" else jax.jit(edited)), w, x)
     assert applied and len(log) == (effect != "none")
     assert_close(found, evaluated(jax.grad(loss), w, x))
 
 
+def an_option_for_any_edit(problem, edits):
+    return {"xla_disable_hlo_passes": "cse"} if edits else {}
+
+
 def test_the_result_can_be_differentiated_mapped_and_jitted_despite_its_compiler_options(monkeypatch):
-    monkeypatch.setattr("hloscope.fixes.jax.problem._options_for", lambda *_: {"xla_disable_hlo_passes": "cse"})
+    monkeypatch.setattr("hloscope.fixes.jax.problem.JaxProblem._options", an_option_for_any_edit)
     shrunk, ws = shrunk_once(kernel_loss, W, X), jnp.stack([W, -W])
     assert shrunk.jit_options["compiler_options"]
 
@@ -173,39 +181,32 @@ def test_the_result_can_be_differentiated_mapped_and_jitted_despite_its_compiler
     assert_close(gradients(shrunk), gradients(kernel_loss))
 
 
-def with_ladders(monkeypatch, *ladders):
-    proposed = [(replace(rewrites()["chunks"], ladder=ladder), None) for ladder in ladders]
-    monkeypatch.setattr("hloscope.fixes.jax.problem._proposals", lambda *_: proposed)
+def test_a_plan_that_does_not_compile_is_noted_and_the_search_goes_on(monkeypatch):
+    from hloscope.fixes.jax.ir import running
 
-
-def test_a_rewrite_that_raises_is_noted_and_the_search_goes_on(monkeypatch):
-    chunks = rewrites()["chunks"].ladder
-
-    def raising(block, context):
-        raise KeyError("while it is made")
-
-    def dangling(block, context):
-        for form in list(chunks(block, context))[:1]:
-            yield replace(form, block=form.block.with_ops(form.block.ops[1:]))
-
-    with_ladders(monkeypatch, raising, dangling, chunks)
+    take, calls = running.take, itertools.count()
+    monkeypatch.setattr(
+        "hloscope.fixes.jax.parts.narrowing.take", lambda *args: take(*args) if next(calls) else {}["part"]
+    )
     shrunk = hloscope.shrink(kernel_loss, W, X, budget="128KiB")
-    text = " ".join(str(shrunk).split())
     assert shrunk.fits and len(shrunk.edits) == 1
-    assert text.count("left out") == len(shrunk.notes) == 2 and "KeyError: 'while it is made'" in text
+    assert ["left out" in note and "KeyError: 'part'" in note for note in shrunk.notes] == [True]
 
 
-def test_edits_that_fail_for_other_shapes_say_so(monkeypatch):
-    chunks = rewrites()["chunks"].ladder
+def test_a_planner_that_raises_leaves_the_program_as_it_is_and_says_so(monkeypatch):
+    monkeypatch.setattr("hloscope.fixes.jax.planning.planner.Planner.choose", lambda *_: {}["plan"])
+    shrunk = hloscope.shrink(kernel_loss, W, X, budget="128KiB")
+    assert not shrunk.edits and shrunk.notes == ["Nothing was changed, since KeyError: 'plan'."]
 
-    def fussy(block, context):
-        if not any(value.shape == X.shape for value in block.inputs):
-            raise ValueError("no such axis")
-        return chunks(block, context)
 
-    with_ladders(monkeypatch, fussy)
-    with pytest.raises(HloscopeError, match=r"do not apply to these arguments \(ValueError: no such axis\)"):
-        shrunk_once(kernel_loss, W, X)(W, X[:9])
+def test_edits_that_have_no_site_for_other_shapes_say_so():
+    def step(w, x):
+        return kernel_loss(w, x) if len(x) > 10 else w.sum()
+
+    shrunk = shrunk_once(step, W, X)
+    assert_close(shrunk(W, X[:11]), step(W, X[:11]))
+    with pytest.raises(HloscopeError, match="finds no site"):
+        shrunk(W, X[:9])
 
 
 def test_an_old_jax_is_named(monkeypatch):
@@ -259,7 +260,7 @@ def test_a_callback_inside_a_high_level_primitive_is_not_repeated(flag, hidden):
 
 
 def test_an_option_that_an_edit_needs_is_part_of_its_code(monkeypatch):
-    monkeypatch.setattr("hloscope.fixes.jax.problem._options_for", lambda *_: {"xla_disable_hlo_passes": "cse"})
+    monkeypatch.setattr("hloscope.fixes.jax.problem.JaxProblem._options", an_option_for_any_edit)
     assert "compiler_options={'xla_disable_hlo_passes': 'cse'}" in shrunk_once(kernel_loss, W, X).edits[0].code
 
 

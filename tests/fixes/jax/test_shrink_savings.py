@@ -130,8 +130,8 @@ def test_chunks_of_the_batch_replace_edits_that_stood_in_their_way():
 
 
 def test_a_function_that_runs_once_is_not_named_as_the_block():
-    from hloscope.fixes.jax.naming import repeated_callee
-    from hloscope.fixes.jax.tracing import block_of
+    from hloscope.fixes.jax.ir.tracing import block_of
+    from hloscope.fixes.jax.rewrites.naming import repeated_callee
 
     step, *shapes = wide_batch(False)
     forward = [op for op in block_of(jax.make_jaxpr(step)(*shapes)).ops if not op.site.is_backward]

@@ -63,7 +63,12 @@ _ON_WINDOWS = """
 
 def axes_of_primitive(op: Primitive) -> list[Axis]:
     rule = None if op.has_effects else RULES.get(op.name)
-    return list(rule(op)) if rule else []
+    return [Axis(_plain(axis.inputs), _plain(axis.outputs), axis.pieces) for axis in rule(op)] if rule else []
+
+
+def _plain(slots: tuple[Slot, ...]) -> tuple[Slot, ...]:
+    """Some parameters hold NumPy's integers, which would not be taken for positions."""
+    return tuple(slot if slot is None or isinstance(slot, str) else int(slot) for slot in slots)
 
 
 def _aligned(op: Primitive, positions: Iterable[int]) -> Iterator[Axis]:
