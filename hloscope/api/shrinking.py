@@ -137,7 +137,7 @@ def shrink(
     plans = None if plan is None else read_plans(plan)
     results: list[object] = []
     with scratch_directory(results) as directory, progress_bar(budget_bytes) as progress:
-        problem, start = started(fn, args, kwargs, current_target(), directory)
+        problem, start = started(fn, args, kwargs, current_target(), directory, budget_bytes)
         if plans is None:
             outcome = search(problem, start, budget_bytes, deadline=deadline, progress=progress)
         else:

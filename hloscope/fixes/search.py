@@ -92,17 +92,20 @@ class Outcome:
         return self.budget_bytes is not None and candidate.allocated_bytes <= self.budget_bytes
 
     def add(self, candidate: Candidate) -> None:
+        """A plan that is compiled again, and more exactly, takes the place of its earlier candidate."""
+        self.compiled = list(({each.edits: each for each in self.compiled} | {candidate.edits: candidate}).values())
+        self.best = self.compiled[0]
+        for each in self.compiled[1:]:
+            self.best = each if self._is_better(each) else self.best
+
+    def _is_better(self, candidate: Candidate) -> bool:
         """Of those that fit, the quickest is best. Otherwise the smallest is, unless it gains too little."""
-        self.compiled.append(candidate)
         best, size_bytes = self.best, candidate.allocated_bytes
         if self.fits(best):
-            is_better = self.fits(candidate) and candidate.seconds < best.seconds
-        elif self.fits(candidate) or size_bytes <= (1 - LEAST_GAIN) * best.allocated_bytes:
-            is_better = True
-        else:
-            is_better = bool(best.edits) and size_bytes <= best.allocated_bytes and candidate.seconds < best.seconds
-        if is_better:
-            self.best = candidate
+            return self.fits(candidate) and candidate.seconds < best.seconds
+        if self.fits(candidate) or size_bytes <= (1 - LEAST_GAIN) * best.allocated_bytes:
+            return True
+        return bool(best.edits) and size_bytes <= best.allocated_bytes and candidate.seconds < best.seconds
 
 
 def search(

@@ -16,15 +16,38 @@ from hloscope.runtime.recognise import is_keras_model, subject_for
 
 
 def started(
-    function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], target: Target | None, directory: str
+    function: Any,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    target: Target | None,
+    directory: str,
+    budget_bytes: int | None,
 ) -> tuple[Problem, Candidate]:
     task, subject = Task(function, args, kwargs, target, directory), subject_for(function, args, kwargs)
     if not callable(function):
         raise HloscopeError("a lowered function cannot be rewritten. Pass the function and its arguments.")
+    if subject.framework == JAX and not is_keras_model(function) and (drafted := _drafted(task, subject, budget_bytes)):
+        return drafted
     compiled = task.explain(subject)  # which also settles the framework of a plain function of NumPy arrays
     if subject.framework == TENSORFLOW:
         _check_schedule(compiled[1])
     return _problem(task, subject.framework, compiled[1]), Candidate((), (), *compiled)
+
+
+def _drafted(task: Task, subject: Any, budget_bytes: int | None) -> tuple[Problem, Candidate] | None:
+    """Gives None unless the step is a JAX function for the local GPU."""
+    _check_jax_version()
+    from hloscope.fixes.jax import drafts
+    from hloscope.fixes.jax.problem import JaxProblem
+    from hloscope.runtime.jax.function import JaxSubject
+
+    if not isinstance(subject, JaxSubject) or not drafts.wants_drafts(task):
+        return None
+    files, before, is_draft = drafts.compile_original(task, subject, budget_bytes)
+    problem = JaxProblem(task, before)
+    if is_draft:
+        problem.notes.append("The original was compiled without autotuning, so its size may differ from a real run's.")
+    return problem, Candidate((), (), files, before)
 
 
 def _problem(task: Task, framework: str, before: Explanation) -> Problem:

@@ -53,7 +53,9 @@ def test_the_stored_plan_applies_without_a_search_after_lines_have_moved(tmp_pat
     kinds = {"recompute_branches", "recompute_scan", "microbatch", "chunk", "recompute_blocks", "fence"}
     assert {edit.kind for edit in shrunk.edits} == kinds | {"compiler_option"}
     assert len(shrunk.frontier) == 2 and shrunk.after.allocated_bytes < shrunk.before.allocated_bytes / 2
-    assert sum(edit.saving_bytes for edit in shrunk.edits) == shrunk.before.allocated_bytes - shrunk.after.allocated_bytes
+    assert (
+        sum(edit.saving_bytes for edit in shrunk.edits) == shrunk.before.allocated_bytes - shrunk.after.allocated_bytes
+    )
     assert "with the plan that was given" in str(shrunk)
     for rows in (512, 7):
         assert_close(shrunk(ws, x[:rows]), step(ws, x[:rows]))

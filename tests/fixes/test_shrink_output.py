@@ -79,12 +79,12 @@ def test_the_text_has_the_compilers_own_sizes(example):
     assert sum(edit.saving_bytes for edit in shrunk.edits) == pytest.approx(sizes[0] - sizes[1], abs=1024)
 
 
-def test_recomputing_is_estimated_at_less_than_a_second_forward_pass(example):
+def test_microbatches_are_estimated_to_add_little(example):
     table = example.shrunk.frontier
     assert table.edits[0] == () and table.added_work[0] == 0 and set(table.estimated_for) == {"cpu"}
     (chosen,) = table[table.chosen].itertuples()
     assert chosen.allocated_bytes == example.shrunk.after.allocated_bytes
-    assert 0.05 < chosen.added_work < 0.5  # one more product in each block, beside six
+    assert 0 < chosen.added_work < 0.15  # they repeat no product, and only add up the gradients
 
 
 def test_the_api_page_lists_the_members(example):

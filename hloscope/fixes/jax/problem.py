@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +14,7 @@ import jax
 
 from hloscope.analysis.explanation import Explanation
 from hloscope.dumps.files import ModuleFiles
+from hloscope.fixes.jax import drafts
 from hloscope.fixes.jax.catalog import batches, with_edits
 from hloscope.fixes.jax.edited import EditedFunction
 from hloscope.fixes.jax.ir.program import Block
@@ -21,7 +24,7 @@ from hloscope.fixes.jax.planning.planner import Planner
 from hloscope.fixes.jax.planning.proposals import Proposals
 from hloscope.fixes.jax.replay import first_line, rewriting
 from hloscope.fixes.jax.rewrites.options import option_of
-from hloscope.fixes.plan import Edits, PlanError
+from hloscope.fixes.plan import Edits, PlanError, PlannedEdit
 from hloscope.fixes.search import Candidate, Change, Outcome
 from hloscope.fixes.task import Task
 from hloscope.frameworks.base import JAX
@@ -32,6 +35,7 @@ from hloscope.runtime.jax.lowering import Call
 from hloscope.runtime.trials import DISABLED_PASSES, listed_in
 
 _KEEPS_BARRIERS_ON_CPU = (0, 11)
+_MOST_CONFIRMATIONS = 3
 _OTHER_JIT = "the function is compiled by something other than jax.jit, nnx.jit or filter_jit"
 
 
@@ -50,21 +54,55 @@ class JaxProblem:
         self.name = self._step.name
         self.notes: list[str] = []
         self._budget_bytes: int | None = None
+        self._drafts: dict[Edits, Callable[[], tuple[ModuleFiles, Explanation]]] = {}
 
     def proposals(self, outcome: Outcome) -> Iterator[Edits]:
         self._budget_bytes = outcome.budget_bytes
         try:
-            yield from Proposals(self._planner, outcome)
+            proposals = Proposals(self._planner, outcome)
+            if drafts.wants_drafts(self._task):
+                yield from self._drafted(proposals, outcome)
+            else:
+                yield from itertools.chain.from_iterable(proposals.rounds())
         except Exception as error:  # the best program so far is still right, and is worth more than a traceback
             opening = "No further edit was made" if outcome.best.edits else "Nothing was changed"
             self.notes.append(f"{opening}, since {_cause_of(error)}.")
 
+    def _drafted(self, proposals: Proposals, outcome: Outcome) -> Iterator[Edits]:
+        """Searches among drafts, and compiles the winner for real. If that no longer fits, the search goes on."""
+        confirmed: set[Edits] = {()}
+        for _ in range(_MOST_CONFIRMATIONS):
+            with ThreadPoolExecutor(drafts.side_by_side()) as pool:
+                for plans in proposals.rounds(drafts.side_by_side()):
+                    self._drafts = {edits: self._start_draft(edits, pool) for edits in plans}
+                    yield from plans
+            self._drafts, winner, fitted = {}, outcome.best, outcome.fits(outcome.best)
+            if winner.edits in confirmed:
+                return
+            confirmed.add(winner.edits)
+            yield winner.edits
+            if outcome.best is winner:  # autotuning has failed, as it would in the first call
+                outcome.compiled, outcome.best = outcome.compiled[:1], outcome.compiled[0]
+                yield (*winner.edits, PlannedEdit("compiler_option", {}, {"trial": "no autotuning"}))
+                return
+            if outcome.best.edits == winner.edits and outcome.fits(outcome.best) == fitted:
+                return
+
+    def _start_draft(self, edits: Edits, pool: ThreadPoolExecutor) -> Callable[[], tuple[ModuleFiles, Explanation]]:
+        try:
+            return pool.submit(self._task.explain, drafts.Draft.of(self._subject_with(edits))).result
+        except HloscopeError:
+            return lambda: self._task.explain(self._subject_with(edits))  # which raises where the search expects it
+
     def compile(self, edits: Edits) -> tuple[ModuleFiles, Explanation]:
         self._planner.applied(edits)  # a missing site is reported as such, and not as a failure to compile
         try:
-            return self._task.explain(self._subject(self._step.placed_with(_changing(edits), self._options(edits))))
+            return self._drafts[edits]() if edits in self._drafts else self._task.explain(self._subject_with(edits))
         except HloscopeError as error:
             raise HloscopeError(_cause_of(error)) from error
+
+    def _subject_with(self, edits: Edits) -> JaxSubject:
+        return self._subject(self._step.placed_with(_changing(edits), self._options(edits)))
 
     def describe(self, edits: Edits) -> list[Change]:
         planner, library = self._planner, library_of(self._before.dump.optimised)

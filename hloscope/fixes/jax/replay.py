@@ -60,7 +60,7 @@ def _run_rewritten(jaxpr: Any, rewrite: Callable[[Block], Block]) -> Sequence[An
     The rewritten ops would not do. They have lost their own rules, such as that of `relu` at zero, and a loop over
     parts would share a maximum's gradient unevenly among ties.
     """
-    is_given = [isinstance(constant, (jax.core.Tracer, jax.Ref)) for constant in jaxpr.consts]
+    is_given = [isinstance(constant, jax.core.Tracer) for constant in jaxpr.consts]
     original = labelled(block_of(jaxpr, opened=is_given).rewritten(with_ties_joined))
     edited = rewrite(original)
     fixed = [None if given else constant for constant, given in zip(jaxpr.consts, is_given, strict=True)]

@@ -10,7 +10,11 @@ from shrinkable import needs_shrink
 
 import hloscope
 
-pytestmark = [needs_shrink, pytest.mark.skipif(not find_spec("jax_plugins"), reason="needs the gpu extra")]
+pytestmark = [
+    pytest.mark.slow,
+    needs_shrink,
+    pytest.mark.skipif(not find_spec("jax_plugins"), reason="needs the gpu extra"),
+]
 
 
 def f32(*shape):
@@ -18,7 +22,8 @@ def f32(*shape):
 
 
 def block(x, w):
-    return x + jnp.sin(x @ w) @ w.T
+    """The mean over the batch rules out microbatches."""
+    return x + jnp.sin((x - x.mean(0)) @ w) @ w.T
 
 
 def checkpoint_if(fixed, function):
@@ -84,8 +89,6 @@ def rollouts(fixed):
 
 
 def wide_batch(fixed):
-    """Recomputing layers is proposed first, and then stands in the way of the chunks."""
-
     def part(ws, x):
         for w in ws:
             x = jnp.sin(x @ w)
@@ -104,6 +107,7 @@ def wide_batch(fixed):
         (scanned, "recompute_scan", "lax.scan(jax.checkpoint(trip)"),
         (branches, "recompute_branches", "lax.cond(predicate, jax.checkpoint(block)"),
         (running_sum, "fence", "lax.optimization_barrier"),
+        (wide_batch, "microbatch", "jax.lax.scan(add"),
         (all_pairs, "chunk", "lax.map(part"),
         (rollouts, "chunk", "lax.map(part"),
     ],
@@ -116,17 +120,40 @@ def test_it_comes_near_the_remedy_by_hand(case, kind, code):
     (edit,) = shrunk.edits
     assert (edit.kind, edit.sources[0].file) == (kind, __file__)
     assert code in edit.code
-    assert len(shrunk.frontier) <= 8
+    assert len(shrunk.frontier) <= 6
 
 
-def test_chunks_of_the_batch_replace_edits_that_stood_in_their_way():
+def test_a_looser_budget_is_met_with_fewer_parts_and_less_added_work():
     with hloscope.target("h100"):
-        shrunk = hloscope.shrink(
-            *wide_batch(False), budget=int(1.2 * hloscope.analyze(*wide_batch(True)).allocated_bytes)
-        )
-    assert shrunk.fits
-    assert [edit.kind for edit in shrunk.edits] == ["chunk"]
-    assert shrunk.frontier.edits[1][0].startswith("Recompute")
+        plain_bytes = hloscope.analyze(*wide_batch(False)).allocated_bytes
+        loose, tight = (hloscope.shrink(*wide_batch(False), budget=plain_bytes // share) for share in (3, 40))
+    assert loose.fits and tight.fits and loose.after.allocated_bytes > plain_bytes / 6
+    assert (
+        loose.frontier[loose.frontier.chosen].added_work.item()
+        < tight.frontier[tight.frontier.chosen].added_work.item()
+    )
+
+
+def test_what_remains_has_its_reason_and_the_batch_that_would_fit():
+    def step(x):
+        return jnp.sort((x @ x.T).ravel())[:9]
+
+    with hloscope.target("h100"):
+        text = " ".join(str(hloscope.shrink(step, f32(4096, 8), budget="16MiB")).split())
+        normalised = " ".join(str(hloscope.shrink(*layers(False), budget="12MiB")).split())
+    line = step.__code__.co_firstlineno + 1
+    assert f"sort at test_shrink_savings.py:{line} needs all entries at once" in text and "a batch of about" in text
+    assert "needs a statistic of the whole axis" in normalised
+
+
+def test_a_sharded_batch_runs_in_parts_without_moving_data():
+    with hloscope.target("h100x4") as devices:
+        mesh, (step, ws, x) = jax.sharding.Mesh(devices, "data"), wide_batch(False)
+        x = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, jax.P("data")))
+        shrunk = hloscope.shrink(jax.jit(step), ws, x, budget="128MiB")
+    opcodes = {node["opcode"] for _, node in shrunk.after.graph.nodes(data=True)}
+    assert shrunk.fits and [edit.kind for edit in shrunk.edits] == ["microbatch"]
+    assert not any(opcode.startswith(("all-gather", "all-to-all", "collective-permute")) for opcode in opcodes)
 
 
 def test_a_function_that_runs_once_is_not_named_as_the_block():

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from hloscope.fixes.jax.catalog import TRIED
+from hloscope.fixes.jax.planning.forecast import Forecast
 from hloscope.fixes.jax.planning.planner import Draft, Goal, Levels, Planner
 from hloscope.fixes.jax.rewrite import Option
 from hloscope.fixes.plan import Edits
@@ -27,14 +28,15 @@ class Proposals:
         self._kept: Levels = {}
         self._tried: set[Option] = set()
 
-    def __iter__(self) -> Iterator[Edits]:
+    def rounds(self, width: int = 1) -> Iterator[list[Edits]]:
+        """Each round has up to `width` plans, all of which are compiled before the next round is asked for."""
         for _ in range(_MOST_PLANS):
-            yield from self._trials(only_for_leading_finding=True)
-            draft = self._next_draft()
-            if draft is None:
+            yield from ([edits] for edits in self._trials(only_for_leading_finding=True))
+            drafts = list({draft.edits: draft for draft in self._next_drafts()[:width]}.values())
+            if not drafts:
                 break
-            yield self._entered(draft)
-        yield from self._trials(only_for_leading_finding=False)
+            yield list(map(self._entered, drafts))
+        yield from ([edits] for edits in self._trials(only_for_leading_finding=False))
 
     def _entered(self, draft: Draft) -> Edits:
         self._drafts[draft.edits] = draft
@@ -59,30 +61,25 @@ class Proposals:
                 if outcome.best is not best:
                     self._kept = {**self._kept, option: 1}
 
-    def _next_draft(self) -> Draft | None:
+    def _next_drafts(self) -> list[Draft]:
         best, budget_bytes = self._outcome.best, self._outcome.budget_bytes or 0
         fixed_bytes = best.allocated_bytes - _temporary_bytes(best)
-        room_bytes = max(budget_bytes - fixed_bytes, 0)
+        room_bytes, fits = max(budget_bytes - fixed_bytes, 0), self._outcome.fits(best)
         own = self._drafts[best.edits].forecast
-        for factor in _TIGHTENINGS if room_bytes and not self._outcome.fits(best) else (1,):
+
+        def is_promising(forecast: Forecast, target_bytes: float) -> bool:
+            if fits:
+                return forecast.peak_bytes <= target_bytes and forecast.seconds <= _WORTH_COMPILING * own.seconds
+            gain_bytes = own.peak_bytes - forecast.peak_bytes
+            return forecast.peak_bytes <= target_bytes or gain_bytes > LEAST_GAIN * (fixed_bytes + own.peak_bytes)
+
+        for factor in _TIGHTENINGS if room_bytes and not fits else (1,):
             target_bytes = factor * _MARGIN * room_bytes * self._scale(room_bytes)
             drafts = self._planner.choose(Goal(target_bytes, fixed_bytes, best.explanation, self._kept))
-            for draft in drafts:
-                forecast = draft.forecast
-                if self._outcome.fits(best):
-                    is_promising = (
-                        forecast.peak_bytes <= target_bytes and forecast.seconds <= _WORTH_COMPILING * own.seconds
-                    )
-                else:
-                    gain_bytes = own.peak_bytes - forecast.peak_bytes
-                    is_promising = forecast.peak_bytes <= target_bytes or gain_bytes > LEAST_GAIN * (
-                        fixed_bytes + own.peak_bytes
-                    )
-                if is_promising and draft.edits not in self._drafts:
-                    return draft
-            if drafts[0].forecast.peak_bytes > target_bytes:
-                break
-        return None
+            fresh = [d for d in drafts if d.edits not in self._drafts and is_promising(d.forecast, target_bytes)]
+            if fresh or drafts[0].forecast.peak_bytes > target_bytes:
+                return fresh
+        return []
 
     def _scale(self, room_bytes: int) -> float:
         """Gives predicted over compiled bytes, for the candidate that came nearest to the room."""
