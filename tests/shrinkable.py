@@ -96,7 +96,13 @@ def _chunk_edits(block, variant):
             for axis in rng.sample(axes, len(axes)) if variant else axes:
                 region = region_around(each, value, axis, reach, devices)
                 if region and region.pass_count <= 4 and (variant or value not in region.whole):
-                    where = {"result": op.outputs.index(value), "axis": axis, "reach": reach, "devices": devices}
+                    where = {
+                        "result": op.outputs.index(value),
+                        "axis": axis,
+                        "reach": reach,
+                        "is_one_pass": variant % 5 == 4,
+                        "devices": devices,
+                    }
                     return (PlannedEdit("chunk", site_of(op), {**where, "chunks": chunks}),)
         return ()
 

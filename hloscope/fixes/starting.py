@@ -46,7 +46,7 @@ def _drafted(task: Task, subject: Any, budget_bytes: int | None) -> tuple[Proble
     files, before, is_draft = drafts.compile_original(task, subject, budget_bytes)
     problem = JaxProblem(task, before)
     if is_draft:
-        problem.notes.append("The original was compiled without autotuning, so its size may differ from a real run's.")
+        problem.notes.append(drafts.NOTE)
     return problem, Candidate((), (), files, before)
 
 

@@ -14,12 +14,12 @@ from hloscope.model.shapes import Shape
 # What real kernels reach of the makers' figures.
 _MATH_EFFICIENCY, _MEMORY_EFFICIENCY, _LINK_EFFICIENCY = 0.65, 0.85, 0.8
 _PRODUCTS_IN_A_COMPLEX_ONE = 4
-_LAUNCH_SECONDS = 3e-6
-"""What even the smallest kernel takes."""
+_LAUNCH_SECONDS = 2e-6
+"""Every kernel takes this long to start and to drain, beside its work."""
 
 
 def kernel_seconds(device: Device, math_seconds: float, touched_bytes: float) -> float:
-    return max(math_seconds, traffic_seconds(device, touched_bytes), _LAUNCH_SECONDS if touched_bytes else 0.0)
+    return max(math_seconds, traffic_seconds(device, touched_bytes)) + (_LAUNCH_SECONDS if touched_bytes else 0.0)
 
 
 def traffic_seconds(device: Device, size_bytes: float) -> float:

@@ -23,6 +23,7 @@ from hloscope.runtime.subject import Options
 
 _OPTIONS: Mapping[str, bool | int] = {"xla_gpu_autotune_level": 0, TRITON_GEMM: False}
 """With cuBLAS for every product, the size is closest to what the autotuner's choices give."""
+NOTE = "The original was compiled without autotuning, so its size may differ from a real run's."
 _MOST_ERROR = 1.25
 """A draft was never seen to be larger than this many times the real program."""
 _CORES_FOR_EACH = 2

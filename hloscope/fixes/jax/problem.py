@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
@@ -62,6 +63,7 @@ class JaxProblem:
             proposals = Proposals(self._planner, outcome)
             if drafts.wants_drafts(self._task):
                 yield from self._drafted(proposals, outcome)
+                self._confirm_original(outcome)
             else:
                 yield from itertools.chain.from_iterable(proposals.rounds())
         except Exception as error:  # the best program so far is still right, and is worth more than a traceback
@@ -87,6 +89,15 @@ class JaxProblem:
                 return
             if outcome.best.edits == winner.edits and outcome.fits(outcome.best) == fitted:
                 return
+
+    def _confirm_original(self, outcome: Outcome) -> None:
+        """This comes last, since it may fail for lack of memory. The original's draft then stands."""
+        if drafts.NOTE in self.notes:
+            with contextlib.suppress(HloscopeError):
+                files, explanation = self.compile(())
+                if explanation.has_timeline:
+                    outcome.add(Candidate((), (), files, explanation))
+                    self.notes.remove(drafts.NOTE)
 
     def _start_draft(self, edits: Edits, pool: ThreadPoolExecutor) -> Callable[[], tuple[ModuleFiles, Explanation]]:
         try:

@@ -26,10 +26,10 @@ def real_compilations(monkeypatch):
     return real
 
 
-def test_only_the_winner_is_compiled_for_real(real_compilations):
+def test_only_the_winner_and_the_original_are_compiled_for_real(real_compilations):
     shrunk = hloscope.shrink(kernel_loss, W, X, budget="64KiB")
-    assert shrunk.fits and len(real_compilations) == 1 and shrunk.frontier.edits.is_unique
-    assert "compiler_options" not in shrunk.jit_options and "without autotuning" in shrunk.notes[0]
+    assert shrunk.fits and len(real_compilations) == 2 and shrunk.frontier.edits.is_unique
+    assert "compiler_options" not in shrunk.jit_options and shrunk.notes == []
     assert_close(shrunk(W, X), kernel_loss(W, X))
 
 

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from hloscope.fixes.jax.ir.program import Block, Op, Slot, Value
@@ -111,6 +111,19 @@ def region_around(block: Block, seed: Value, position: int, reach: int, devices:
         return None
     groups = math.gcd(pieces, devices)
     return Region(block, axes | _on_shares(block, axes, own_mesh), large, groups, pieces // groups)
+
+
+def only_pass_of(region: Region, seed: Value) -> Region | None:
+    """Keeps the pass that uses the seed up, with the ops that serve it alone. Such a region repeats no work."""
+    block = region.block
+    alike = _connected(block, seed, frozenset(value for value in region.made if value.size >= seed.size))
+    last = max(region.passes[op] for op in alike if op in region.axes)
+    kept: dict[Op, Axis] = {}
+    for op in (op for op in reversed(block.ops) if op in region.axes and region.passes[op] <= last):
+        readers = (reader for value in op.outputs for reader in block.readers.get(value, ()))
+        if region.passes[op] == last or (region.whole.isdisjoint(op.outputs) and all(each in kept for each in readers)):
+            kept[op] = region.axes[op]
+    return replace(region, axes=kept) if block.makers[seed] in kept else None
 
 
 def _connected(block: Block, seed: Value, large: frozenset[Value]) -> set[Op]:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 from hloscope.analysis.explanation import Explanation
 from hloscope.fixes.jax.ir.program import Block, Loop, Op, Value
-from hloscope.fixes.jax.parts.regions import Region, region_around
+from hloscope.fixes.jax.parts.regions import Region
 from hloscope.fixes.jax.parts.without_rule import REASONS
-from hloscope.fixes.jax.rewrites.chunks import MOST_PASSES, REACHES
+from hloscope.fixes.jax.rewrites.chunks import MOST_PASSES, WIDE
 from hloscope.model.hlo import Source
 from hloscope.model.roles import Role
 from hloscope.model.units import format_bytes
@@ -53,7 +53,7 @@ def _reason(program: Block, count: int, source: Source | None, devices: int) -> 
     axes = sorted(
         (at for at, length in enumerate(value.shape) if length > 1), key=lambda at: (at > 0, -value.shape[at])
     )
-    stops = [_stop(op, value, region_around(block, value, at, REACHES[-1], devices)) for at in axes]
+    stops = [_stop(op, value, WIDE.region(block, value, at, devices)) for at in axes]
     if None in stops or not stops:
         return "smaller parts of it would not lower the peak by enough, since other values are then the largest"
     return "; ".join(

@@ -4,8 +4,8 @@ The values at the predicted peak propose options. The planner takes the one that
 second, and repeats until the target is met. Then it weakens or drops each option as far as the target allows. Excess
 is counted over the whole run and not only at the peak, so that an edit also gains if another place is just as high.
 
-Microbatches and local edits are rivals, and whichever is taken first tends to shut out the other. So there are two
-plans: one starts with the widest chunks, and one does without them.
+Microbatches and local edits are rivals, and whichever is taken first tends to shut out the other. So each kind of
+wide chunks opens a plan of its own, and one more plan does without them.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from hloscope.fixes.plan import Edits
 from hloscope.fixes.search import LEAST_GAIN
 
 _MOST_ROUNDS = 16
+_MOST_OPENINGS = 3
 _LONGEST_STRIDE = 8
 """One round aims at no less than this fraction of the peak, since what matters lower down is not yet in sight."""
 _FREE_SHARE = 0.005
@@ -82,7 +83,11 @@ class Planner:
 
     def choose(self, goal: Goal) -> list[Draft]:
         """Gives the rival plans. Those that meet the target come first, the quickest leading, and then the smallest."""
-        drafts = [self._trimmed(self._grown(goal, is_wide=is_wide), goal) for is_wide in (False, True)]
+        start = self.draft(goal.kept)
+        ratio = start.forecast.peak_bytes / max(goal.target_bytes, start.forecast.peak_bytes / _LONGEST_STRIDE, 1)
+        wide = [move for move in self._moves(start, ratio, goal) if move[0].stage is Stage.WIDE_CHUNKS]
+        openings = [start, *(self.draft({**goal.kept, option: level}) for option, level in wide[:_MOST_OPENINGS])]
+        drafts = [self._trimmed(self._grown(draft, goal, may_widen=draft is not start), goal) for draft in openings]
         lowest = min(draft.forecast.peak_bytes for draft in drafts)
         enough = max(goal.target_bytes, lowest + self._slack(lowest, goal) if lowest > goal.target_bytes else 0)
         return sorted(drafts, key=lambda draft: (max(draft.forecast.peak_bytes, enough), draft.forecast.seconds))
@@ -90,9 +95,8 @@ class Planner:
     def _slack(self, peak_bytes: float, goal: Goal) -> float:
         return LEAST_GAIN * (peak_bytes + goal.fixed_bytes)
 
-    def _grown(self, goal: Goal, *, is_wide: bool) -> Draft:
-        draft = self.draft(goal.kept)
-        for number in range(_MOST_ROUNDS):
+    def _grown(self, draft: Draft, goal: Goal, *, may_widen: bool) -> Draft:
+        for _ in range(_MOST_ROUNDS):
             peak_bytes = draft.forecast.peak_bytes
             if peak_bytes <= goal.target_bytes:
                 break
@@ -100,7 +104,7 @@ class Planner:
             moves = [
                 self.draft({**draft.levels, option: level})
                 for option, level in self._moves(draft, peak_bytes / aim, goal)
-                if (option.stage is Stage.WIDE_CHUNKS) == is_wide or (is_wide and number > 0)
+                if may_widen or option.stage is not Stage.WIDE_CHUNKS
             ]
             excess, least_gain = self._excess(draft, aim), min(self._slack(peak_bytes, goal), peak_bytes - aim) / 2
             worths = {
@@ -123,7 +127,7 @@ class Planner:
     def _excess(self, draft: Draft, aim: float) -> float:
         """Adds the bytes over the aim at the peak to their mean over the original's time."""
         over = sum(seconds * (size - aim) for seconds, size in draft.forecast.moments if size > aim)
-        return max(draft.forecast.peak_bytes - aim, 0) + over / max(draft.forecast.seconds, self._plain_seconds)
+        return max(draft.forecast.peak_bytes - aim, 0) + over / self._plain_seconds
 
     def _trimmed(self, draft: Draft, goal: Goal) -> Draft:
         """If the target is out of reach, a little of what was reached is given up for time."""

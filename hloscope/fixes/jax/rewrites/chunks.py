@@ -10,19 +10,34 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from hloscope.fixes.jax.ir.labels import label_in, site_of
-from hloscope.fixes.jax.ir.program import Block, Label, Loop, Op
+from hloscope.fixes.jax.ir.program import Block, Label, Loop, Op, Value
 from hloscope.fixes.jax.parts.loops import in_chunks
-from hloscope.fixes.jax.parts.regions import Region, region_around
+from hloscope.fixes.jax.parts.regions import Region, only_pass_of, region_around
 from hloscope.fixes.jax.rewrite import Applied, Option, Rewrite, Situation, Stage, lines_of
 from hloscope.fixes.plan import Edits, PlannedEdit
 from hloscope.fixes.search import Change
 from hloscope.frameworks.libraries import LINEN, NNX
 from hloscope.model.units import counted
 
-REACHES = (12, 4096)
-"""A region spreads through the values that have more than this fraction of its seed's elements."""
+
+_recent_region = functools.lru_cache(maxsize=16)(region_around)
+
+
+class Extent(NamedTuple):
+    reach: int
+    """The region spreads through the values that have more than this fraction of its seed's elements."""
+    is_one_pass: bool = False
+
+    def region(self, block: Block, seed: Value, position: int, devices: int) -> Region | None:
+        region = _recent_region(block, seed, position, self.reach, devices)
+        return only_pass_of(region, seed) if region and self.is_one_pass else region
+
+
+NARROW, WIDE = Extent(12), Extent(4096)
+_EXTENTS = (NARROW, WIDE, WIDE._replace(is_one_pass=True))
 MOST_PASSES = 3
 """A softmax over the axis itself needs three. With more, recomputing would cost more than the original."""
 _MOST_CHUNKS = 4096
@@ -44,20 +59,20 @@ _PURE_FORMS = {LINEN: "module.apply(variables, chunk)", NNX: "nnx.merge(graphdef
 
 def _propose(situation: Situation) -> Iterator[Option]:
     """A seed that lies in the region of an earlier one would only find that region again."""
-    covered: set[tuple[Label | None, int]] = set()
+    covered: set[tuple[Label | None, Extent]] = set()
     known: set[frozenset[tuple[Label | None, object]]] = set()
-    program = situation.block_for(Stage.CHUNKS)
-    for (label, result), reach in itertools.product(_seeds(situation), REACHES):
+    for (label, result), extent in itertools.product(_seeds(situation), _EXTENTS):
+        program = situation.block_for(Stage.CHUNKS if extent is NARROW else Stage.WIDE_CHUNKS)
         found = [(block, op) for block in program.everywhere() for op in block.ops if op.site.label == label]
-        if not found or (label, reach) in covered:
+        if not found or (label, extent) in covered:
             continue
         block, op = max(found, key=lambda pair: pair[1].outputs[result].size)
-        for position, region in _best_regions(block, op, result, reach, situation):
-            covered.update((each.site.label, reach) for each in region.axes)
+        for position, region in _best_regions(block, op, result, extent, situation):
+            covered.update((each.site.label, extent) for each in region.axes)
             signature = frozenset((each.site.label, axis.outputs) for each, axis in region.axes.items())
             if signature not in known:
                 known.add(signature)
-                yield _option(program, op, result, position, region, reach, situation)
+                yield _option(program, op, result, position, region, extent, situation)
 
 
 def _seeds(situation: Situation) -> list[tuple[Label, int]]:
@@ -79,10 +94,10 @@ def _seeds(situation: Situation) -> list[tuple[Label, int]]:
     return list(dict.fromkeys((op.site.label, at) for key in keys for op, at in examples[key] if op.site.label))
 
 
-def _best_regions(block: Block, op: Op, result: int, reach: int, situation: Situation) -> list[tuple[int, Region]]:
+def _best_regions(block: Block, op: Op, result: int, extent: Extent, situation: Situation) -> list[tuple[int, Region]]:
     """Ranks the axes by what they save, and then by the work that they add. The second may allow more parts."""
 
-    def cost(region: Region) -> tuple[float, int, int]:
+    def cost(region: Region) -> tuple[float, int]:
         parted = (v for v, slot in region.made.items() if isinstance(slot, int) and v not in region.whole)
         saved_bytes = sum(value.size_bytes for value in parted) * (1 - 1 / min(region.units, 4 * situation.ratio))
         pairs = (pair for op, axis in region.axes.items() for pair in zip(op.inputs, axis.inputs, strict=True))
@@ -90,14 +105,13 @@ def _best_regions(block: Block, op: Op, result: int, reach: int, situation: Situ
             v for v in region.whole if region.made[v] == "add"
         }
         trip_bytes = sum(value.size_bytes for value in each_trip)
-        return -saved_bytes / region.pass_count**0.5 + min(region.units, situation.ratio) * trip_bytes, 0, -region.units
+        return -saved_bytes / region.pass_count**0.5 + min(region.units, situation.ratio) * trip_bytes, -region.units
 
     if result >= len(op.outputs):
         return []
     seed = op.outputs[result]
     regions = (
-        (position, region_around(block, seed, position, reach, situation.devices))
-        for position in range(len(seed.shape))
+        (position, extent.region(block, seed, position, situation.devices)) for position in range(len(seed.shape))
     )
     usable = [(at, region) for at, region in regions if region and 0 < region.pass_count <= MOST_PASSES]
     ranked = sorted(usable, key=lambda pair: cost(pair[1]))
@@ -105,7 +119,7 @@ def _best_regions(block: Block, op: Op, result: int, reach: int, situation: Situ
 
 
 def _option(
-    program: Block, op: Op, result: int, position: int, region: Region, reach: int, situation: Situation
+    program: Block, op: Op, result: int, position: int, region: Region, extent: Extent, situation: Situation
 ) -> Option:
     """One option takes all the like sites that the region leaves out, such as the attention of every layer."""
 
@@ -122,21 +136,21 @@ def _option(
     covered = {each.site.label for each in region.axes} - {op.site.label}
     like = [each for block in program.everywhere() for each in block.ops if likeness(each) == likeness(op)]
     sites = {each.site.label: site_of(each) for each in like if each.site.label not in covered}
-    stage = Stage.WIDE_CHUNKS if region.is_wide and region.block is program else Stage.CHUNKS
+    stage = Stage.WIDE_CHUNKS if extent is not NARROW or (region.is_wide and region.block is program) else Stage.CHUNKS
     gradients = {region.made[value] for value in region.whole if region.block.makers[value].site.is_backward}
     has_forward_pass = not all(each.site.is_backward for each in region.axes)
     is_microbatch = region.is_wide and has_forward_pass and gradients == {"add"}
     counts = _counts(region.units)
 
     def edits(block: Block, level: int) -> Edits:
-        parameters = {"result": result, "axis": position, "chunks": counts[level - 1], "reach": reach}
-        parameters["devices"] = situation.devices
+        parameters = {"result": result, "axis": position, "chunks": counts[level - 1], "devices": situation.devices}
+        parameters |= extent._asdict()
         kind = "microbatch" if is_microbatch else "chunk"
         return tuple(PlannedEdit(kind, site, parameters) for label, site in sites.items() if label in block.labels)
 
     wanted = 1.2 * situation.ratio if stage is Stage.WIDE_CHUNKS else max(2 * situation.ratio, 8)
     first_level = next((level for level, count in enumerate(counts, 1) if count >= wanted), len(counts))
-    return Option(stage, (frozenset(sites), result, position), len(counts), first_level, edits)
+    return Option(stage, (frozenset(sites), result, position, extent), len(counts), first_level, edits)
 
 
 @functools.cache
@@ -156,6 +170,7 @@ def _apply(program: Block, edits: Edits) -> Applied:
     )
     if min(result, position, chunks - 2, reach - 1, devices - 1) < 0:
         raise edits[0].damaged("has a parameter that is too small")
+    extent = Extent(reach, edits[0].parameter("is_one_pass", bool))
     wanted = {label_in(program, edit): edit for edit in edits}
     done: list[Op] = []
 
@@ -170,7 +185,7 @@ def _apply(program: Block, edits: Edits) -> Applied:
             if op in taken or op.outputs[result] not in block.makers:
                 continue
             # With other shapes the axis may be too short to split, and the value is then small.
-            if region := region_around(block, op.outputs[result], position, reach, devices):
+            if region := extent.region(block, op.outputs[result], position, devices):
                 done.extend([op, *region.axes])
                 taken.update(region.axes)
                 block = in_chunks(region, chunks)
