@@ -21,6 +21,7 @@ from hloscope.fixes.jax.ir.program import Block, Op, Slot, Value
 from hloscope.fixes.jax.parts.axes import Axis
 from hloscope.fixes.jax.parts.nested_axes import axis_through, most_parts, slots
 from hloscope.fixes.jax.parts.sums import axis_for_sum
+from hloscope.memory.spans import series
 
 PRODUCTS = ("dot_general", "conv_general_dilated")
 
@@ -123,7 +124,20 @@ def only_pass_of(region: Region, seed: Value) -> Region | None:
         readers = (reader for value in op.outputs for reader in block.readers.get(value, ()))
         if region.passes[op] == last or (region.whole.isdisjoint(op.outputs) and all(each in kept for each in readers)):
             kept[op] = region.axes[op]
-    return replace(region, axes=kept) if block.makers[seed] in kept else None
+    if block.makers[seed] not in kept:
+        return None
+    # The region ends at the last place where the least leaves it, since whatever leaves it is stored whole.
+    ops = list(reversed(kept))
+    places, outputs = {op: at for at, op in enumerate(ops)}, set(block.outputs)
+    spans = [
+        (at, max((places.get(reader, len(ops)) - 1 for reader in block.readers.get(value, ())), default=at), value)
+        for at, op in enumerate(ops)
+        for value in op.outputs
+    ]
+    leaving = series(((at, len(ops) if v in outputs else end, v.size_bytes) for at, end, v in spans), len(ops))
+    first = max(places[op] for op in alike if op in places)
+    end = min(range(first, len(ops)), key=lambda at: (leaving[at], -at))
+    return replace(region, axes={op: kept[op] for op in ops[: end + 1]})
 
 
 def _connected(block: Block, seed: Value, large: frozenset[Value]) -> set[Op]:

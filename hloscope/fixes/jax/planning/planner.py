@@ -20,7 +20,7 @@ from hloscope.fixes.jax.catalog import PREDICTED, batches
 from hloscope.fixes.jax.ir.program import Block
 from hloscope.fixes.jax.planning.forecast import Forecast, Forecaster
 from hloscope.fixes.jax.rewrite import Applied, Option, Situation, Stage
-from hloscope.fixes.plan import Edits
+from hloscope.fixes.plan import Edits, PlanError
 from hloscope.fixes.search import LEAST_GAIN
 
 _MOST_ROUNDS = 16
@@ -29,6 +29,8 @@ _LONGEST_STRIDE = 8
 """One round aims at no less than this fraction of the peak, since what matters lower down is not yet in sight."""
 _FREE_SHARE = 0.005
 """An option counts as adding at least this share of the time, so that of those that are nearly free the largest wins."""
+
+_IMPOSSIBLE = Forecast([(1e9, 1 << 62)], [], [])
 
 Levels = Mapping[Option, int]
 
@@ -67,9 +69,12 @@ class Planner:
 
     def draft(self, levels: Levels) -> Draft:
         edits: Edits = ()
-        for option in sorted(levels, key=lambda option: option.stage):
-            edits += self._edits_of(edits, option, levels[option])
-        return Draft(levels, edits, self.forecast(self.applied(edits).block))
+        try:
+            for option in sorted(levels, key=lambda option: option.stage):
+                edits += self._edits_of(edits, option, levels[option])
+            return Draft(levels, edits, self.forecast(self.applied(edits).block))
+        except PlanError:  # one option has taken away the site of another
+            return Draft(levels, (), _IMPOSSIBLE)
 
     def _edits_after(self, earlier: Edits, option: Option, level: int) -> Edits:
         return option.edits(self.applied(earlier).block, level)

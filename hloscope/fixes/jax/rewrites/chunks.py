@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from hloscope.fixes.jax.ir.labels import label_in, site_of
-from hloscope.fixes.jax.ir.program import Block, Label, Loop, Op, Value
+from hloscope.fixes.jax.ir.program import Block, Label, Loop, Op, Scan, Value
 from hloscope.fixes.jax.parts.loops import in_chunks
 from hloscope.fixes.jax.parts.regions import Region, only_pass_of, region_around
 from hloscope.fixes.jax.rewrite import Applied, Option, Rewrite, Situation, Stage, lines_of
@@ -64,6 +64,7 @@ def _propose(situation: Situation) -> Iterator[Option]:
     for (label, result), extent in itertools.product(_seeds(situation), _EXTENTS):
         program = situation.block_for(Stage.CHUNKS if extent is NARROW else Stage.WIDE_CHUNKS)
         found = [(block, op) for block in program.everywhere() for op in block.ops if op.site.label == label]
+        found = [(block, op) for block, op in found if result < len(op.outputs)]
         if not found or (label, extent) in covered:
             continue
         block, op = max(found, key=lambda pair: pair[1].outputs[result].size)
@@ -85,13 +86,23 @@ def _seeds(situation: Situation) -> list[tuple[Label, int]]:
             key = (label.function, label.line_digest, held.value.shape)
             sizes[key] += held.size_bytes
             loops = [op for op in held.enclosing if not isinstance(op, Loop) and op.outputs]
-            around = [(op, max(range(len(op.outputs)), key=lambda at: op.outputs[at].size)) for op in loops[:1]]
-            examples.setdefault(key, [(held.op, held.op.outputs.index(held.value)), *around])
+            own = _largest_result(held.op) if _stacks_residuals(held.op) else held.op.outputs.index(held.value)
+            examples.setdefault(key, [(held.op, own), *((op, _largest_result(op)) for op in loops[:1])])
     large = [
         key for key, size in sizes.most_common(_MOST_SEEDS) if size >= _LEAST_SHARE * situation.forecast.peak_bytes
     ]
     keys = large or [key for key, _ in sizes.most_common(1)]
     return list(dict.fromkeys((op.site.label, at) for key in keys for op, at in examples[key] if op.site.label))
+
+
+def _stacks_residuals(op: Op) -> bool:
+    return isinstance(op, Scan) and op.carry_count > 0 and "jvp(" in op.site.name_stack
+
+
+def _largest_result(op: Op) -> int:
+    """A scan's residuals are passed over for its carry, which is still there once its body is recomputed."""
+    count = op.carry_count if isinstance(op, Scan) and _stacks_residuals(op) else len(op.outputs)
+    return max(range(count), key=lambda at: op.outputs[at].size)
 
 
 def _best_regions(block: Block, op: Op, result: int, extent: Extent, situation: Situation) -> list[tuple[int, Region]]:
@@ -107,8 +118,6 @@ def _best_regions(block: Block, op: Op, result: int, extent: Extent, situation: 
         trip_bytes = sum(value.size_bytes for value in each_trip)
         return -saved_bytes / region.pass_count**0.5 + min(region.units, situation.ratio) * trip_bytes, -region.units
 
-    if result >= len(op.outputs):
-        return []
     seed = op.outputs[result]
     regions = (
         (position, extent.region(block, seed, position, situation.devices)) for position in range(len(seed.shape))
