@@ -24,9 +24,9 @@ from hloscope.runtime.keras_step import KerasSubject
 Named = dict[str, Any]
 
 _AGREEING = 1e-3
-"""The relative difference up to which two elements of a gradient are the same."""
+"""Two elements of a gradient count as the same up to this relative difference."""
 _ALL_ROUNDING = 0.1
-"""The relative difference of a whole gradient, above which its elements agree only by chance."""
+"""If two whole gradients differ by more than this share, their elements agree only by chance."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class _Trained:
 @dataclass(frozen=True)
 class _Outcome:
     kinds: dict[str, Named]
-    """Each kind has a scale of its own, below which a difference is rounding."""
+    """Values are grouped by kind, since each kind has its own scale below which a difference is rounding."""
     trained: dict[str, _Trained]
     seconds: float
 
@@ -47,7 +47,7 @@ class _Outcome:
 def compare(
     subject: KerasSubject, before: AbstractContextManager[Any], after: AbstractContextManager[Any]
 ) -> Verification:
-    """The model is plain inside `before`, and edited inside `after`."""
+    """Runs the step inside `before`, where the model is plain, and again inside `after`, where it is edited."""
     leaves = [leaf for leaf in keras.tree.flatten(subject.args) if leaf is not None]
     if not all(hasattr(leaf, "__array__") for leaf in leaves):
         raise HloscopeError("verify() runs the step, so it takes a batch of real arrays, as in verify(x, y).")
@@ -65,7 +65,7 @@ def compare(
 
 
 def _updates(wanted: _Trained, found: _Trained) -> tuple[Any, Any]:
-    """Both updates, made equal where rounding explains their difference: that of the gradient, or of the weight."""
+    """Gives both updates, made equal wherever rounding of the gradient or the weight explains their difference."""
     with numpy.errstate(all="ignore"):
         gradient, start = wanted.gradient.astype("float64"), wanted.start.astype("float64")
         error = numpy.abs(gradient - found.gradient.astype("float64"))
@@ -105,7 +105,7 @@ def _run(subject: KerasSubject, step: Any) -> _Outcome:
 
 
 def _add(named: Named, name: str, value: Any) -> str:
-    """Returns the key. Paths repeat where layers were built on their own."""
+    """Stores the value under a new key, and returns that. Paths repeat where layers were built on their own."""
     key = f"{name} ({len(named)})" if name in named else name
     named[key] = value
     return key
@@ -113,7 +113,7 @@ def _add(named: Named, name: str, value: Any) -> str:
 
 @contextlib.contextmanager
 def _noting_gradients(subject: KerasSubject, names: dict[int, str]) -> Iterator[Named]:
-    """Of whatever `train_step` hands to an optimizer. `names` gets each gradient's key, by the `id` of its variable."""
+    """Collects the gradients that `train_step` hands to optimizers. `names` maps each variable's `id` to its key."""
     gradients: Named = {}
 
     def noting(optimizer: Any) -> Callable[..., Any]:

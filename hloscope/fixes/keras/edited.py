@@ -22,7 +22,7 @@ class EditedModel(Edited):
         self._model, self._hooks = model, hooks
         places = [replacement(hook, warnings.warn)[:2] for hook in hooks]
         self._plain = [(owner, name, getattr(owner, name)) for owner, name in places]
-        """So that `verify` has the original to compare with inside `applied` too."""
+        """The unhooked methods are kept, so that `verify` can run the original inside `applied` too."""
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[Any]:

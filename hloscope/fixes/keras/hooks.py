@@ -22,11 +22,9 @@ from hloscope.fixes.keras.regions import backend, reading_once, recomputing
 from hloscope.model.errors import HloscopeError
 
 Run = tuple[int, int]
-"""A start and a stop, as in a slice, among the calls that a functional model makes."""
-Refuse = Callable[[str], None]
-"""Gets a sentence on a region that is not recomputed."""
+"""A run is a start and a stop, as in a slice, among the calls that a functional model makes."""
 Method = tuple[Any, str, Callable[..., Any]]
-"""An object, the name of its method, and what takes the method's place."""
+"""A replacement is an object, the name of its method, and the function that takes the method's place."""
 
 _PLAIN = "hloscope_plain"
 
@@ -35,9 +33,25 @@ _PLAIN = "hloscope_plain"
 class Hook:
     layer: Any
     runs: tuple[Run, ...] | None = None
-    """What is recomputed. None is the whole layer, and with no runs its weights are only read once."""
+    """None recomputes the whole layer. An empty tuple recomputes nothing, and only reads the weights once."""
     steps_by_cell: bool = False
-    """Only makes a recurrent layer call its cell, as `use_cudnn=False` does. On JAX a GRU has a loop of its own."""
+    """If true, the hook only makes a recurrent layer call its cell, as `use_cudnn=False` does."""
+
+
+class NotRecomputed(UserWarning):
+    """Says why a layer or a run was traced as it is. `hook` stands for just that layer or run."""
+
+    def __init__(self, sentence: str, hook: Hook) -> None:
+        super().__init__(sentence)
+        self.hook = hook
+
+
+Refuse = Callable[[NotRecomputed], None]
+
+
+def do_cross(first: Run, second: Run) -> bool:
+    """Tells whether two runs overlap while neither holds the other."""
+    return first[0] < second[0] < first[1] < second[1] or second[0] < first[0] < second[1] < first[1]
 
 
 def replacement(hook: Hook, refuse: Refuse) -> Method:
@@ -53,7 +67,7 @@ def replacement(hook: Hook, refuse: Refuse) -> Method:
 
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Not by `setattr`, through which Keras would track the value."""
+    """Sets an attribute for the block. It writes to `__dict__`, since Keras would track a value given to `setattr`."""
     own = vars(owner)
     earlier = {name: own[name]} if name in own else {}
     own[name] = value
@@ -77,7 +91,7 @@ def hooked(hooks: Sequence[Hook], refuse: Refuse) -> AbstractContextManager[None
 
 
 def hook_for_good(layer: Any, runs: Iterable[Run] | None) -> None:
-    backend()  # refuses another one now, not in the first step
+    backend()  # An unsupported back end is refused now, and not in the first step.
     try:
         hook = Hook(layer, None if runs is None else tuple((index(start), index(stop)) for start, stop in runs))
     except (TypeError, ValueError) as error:
@@ -88,7 +102,7 @@ def hook_for_good(layer: Any, runs: Iterable[Run] | None) -> None:
 
 def _layer_call(hook: Hook, refuse: Refuse) -> Callable[..., Any]:
     layer = hook.layer
-    plain = getattr(layer.call, _PLAIN, layer.call)  # a second hook replaces the first
+    plain = getattr(layer.call, _PLAIN, layer.call)  # A second hook replaces the first.
     has_run = internals.was_called(layer)
 
     @functools.wraps(plain)
@@ -101,27 +115,29 @@ def _layer_call(hook: Hook, refuse: Refuse) -> Callable[..., Any]:
             return function()
         if hook.runs is not None:
             return reading_once(function)
-        return recomputing(function, lambda why: refuse(f'"{layer.name}" is not recomputed: {why}.'))
+        return recomputing(
+            function, lambda why: refuse(NotRecomputed(f'"{layer.name}" is not recomputed: {why}.', hook))
+        )
 
     setattr(call, _PLAIN, plain)
     return call
 
 
 def _is_worth_it(arguments: Any) -> bool:
-    """Not while Keras only infers shapes, nor op by op, where each call would trace anew."""
+    """A hook does nothing while Keras only infers shapes, or runs op by op, where each call would trace anew."""
     return not internals.in_symbolic_scope() and bool(backend().is_tracing(keras.tree.flatten(arguments)))
 
 
 class _Runs:
-    """Calls a functional model's layers as Keras does, but for the runs, which may lie inside one another."""
+    """Calls a functional model's layers as Keras does, and recomputes the runs, which may lie inside one another."""
 
     def __init__(self, hook: Hook, graph: Any, refuse: Refuse) -> None:
-        self._graph, self._nodes, self._refuse = graph, internals.nodes_of(graph), refuse
+        self._layer, self._graph, self._nodes, self._refuse = hook.layer, graph, internals.nodes_of(graph), refuse
         self._runs = sorted(set(hook.runs or ()), key=lambda run: (run[0], -run[1]))
         for at, (start, stop) in enumerate(self._runs):
             if not 0 <= start < stop <= len(self._nodes):
                 raise HloscopeError(f'"{hook.layer.name}" makes {len(self._nodes)} calls, so has no run {start, stop}.')
-            if crossed := [other for other in self._runs[:at] if start < other[1] < stop]:
+            if crossed := [other for other in self._runs[:at] if do_cross(other, (start, stop))]:
                 raise HloscopeError(f"the runs {crossed[0]} and {start, stop} overlap, and neither holds the other.")
 
     def __call__(self, inputs: Any, operation_fn: Callable[[Any], Any] = lambda op: op, **options: Any) -> Any:
@@ -160,6 +176,7 @@ class _Runs:
 
         def refuse(why: str) -> None:
             first, last = inside[0].operation.name, inside[-1].operation.name
-            self._refuse(f'The layers from "{first}" to "{last}" are not recomputed: {why}.')
+            sentence = f'The layers from "{first}" to "{last}" are not recomputed: {why}.'
+            self._refuse(NotRecomputed(sentence, Hook(self._layer, (run,))))
 
         return dict(zip(keys, recomputing(function, refuse), strict=True))

@@ -1,4 +1,4 @@
-"""All that is used here of Keras's private parts."""
+"""Every use of Keras's private parts that the edits need."""
 
 from __future__ import annotations
 
@@ -22,19 +22,19 @@ except ImportError as error:
 __all__ = ["get_keras_mask", "get_stateless_scope", "in_symbolic_scope", "set_keras_mask"]
 
 RUN_GRAPH = "_run_through_graph"
-"""The method of a functional model that calls its layers."""
+"""A functional model calls its layers in the method of this name."""
 OWN_LOSSES = "_get_own_losses"
-"""The method of a layer that lists the losses that it has added."""
+"""A layer lists the losses that it has added in the method of this name."""
 
 
 def graph_of(layer: Any) -> Any | None:
-    """The functional model that calls the layer's parts. None where the user's code calls them."""
+    """Gives the functional model that calls the layer's parts, or None if the user's code calls them."""
     graph = layer._functional if isinstance(layer, keras.Sequential) else layer
     return graph if isinstance(graph, Functional) else None
 
 
 def nodes_of(graph: Any) -> list[Any]:
-    """In the order in which Keras runs them. That order decides what a shared seed gives to each."""
+    """Lists a functional model's calls in the order in which Keras runs them, which decides what each draws."""
     by_depth = graph._nodes_by_depth
     nodes = [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
     return [node for node in nodes if node.operation and not node.is_input]
@@ -50,7 +50,7 @@ def packed_outputs(graph: Any, outputs: list[Any]) -> Any:
 
 
 def layers_in(layer: Any) -> list[Any]:
-    """At any depth, the layer itself first."""
+    """Lists the layer itself, and then the layers inside it at any depth."""
     return list(layer._flatten_layers())
 
 
@@ -74,7 +74,7 @@ def opened_scope(scope: Any | None) -> Iterator[None]:
 
 
 def storage_of(variable: Any) -> Any:
-    """Whatever scope is open. None until the variable is initialised."""
+    """Gives the back end's own variable or array, whatever scope is open. It is None until it is initialised."""
     return variable._value
 
 
@@ -83,10 +83,10 @@ def assign_now(variable: Any, value: Any) -> None:
 
 
 def compiled_with(model: Any) -> list[Any]:
-    """What `model.compile` replaces."""
+    """Lists the objects that `model.compile` replaces."""
     return [vars(model).get(name) for name in ("optimizer", "_compile_loss", "_compile_metrics", "_loss_tracker")]
 
 
 def variables_of(optimizer: Any) -> list[Any]:
-    """Those that it trains."""
+    """Lists the variables that the optimizer trains."""
     return list(optimizer._trainable_variables)

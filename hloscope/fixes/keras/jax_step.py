@@ -15,19 +15,22 @@ from hloscope.model.targets import Target
 from hloscope.runtime.keras_step import KerasSubject
 
 APPLY = "stateless_apply"
-"""The optimizer's method that every update goes through."""
+"""Every update goes through the optimizer's method of this name."""
 # custom_call_target="xla_ffi_python_cpu_callback"
 _CALLBACK = re.compile(r'custom_call_target="\w*callback')
 
 
 def name_scope(around: str, name: str) -> str:
-    """`stateless_call` opens no scope for its layer. JAX's stack starts afresh in a loop, so only its end is read."""
+    """Gives the scope of the layer that is being called, where `around` is that of its caller.
+
+    `stateless_call` opens no scope for its layer. JAX's stack starts afresh in a loop, so only its end is read.
+    """
     is_open = str(source_info_util.current_name_stack()).rstrip(")").endswith(name)
     return "/".join(filter(None, (around, name))) if is_open else around
 
 
 def trace(step: Any, target: Target | None, restart: Callable[[], None]) -> list[tuple[str, str]]:
-    """Names no ops: on JAX, a side effect shows when its region is traced."""
+    """Traces the step. It lists no side effects, since on JAX they show when the region around them is traced."""
     step.lower_for(target)
     return []
 
@@ -42,7 +45,7 @@ def gradients_in(
 def runnable(
     subject: KerasSubject, step: Any, function: Callable[..., Any]
 ) -> Iterator[tuple[Callable[[], Callable[[], Any]], int]]:
-    """Gives what prepares a run, and the number of callbacks in the compiled step.
+    """Gives a function that prepares a run and returns it, and the number of callbacks in the compiled step.
 
     Each run starts from the model's state, and gives logs, gradients, and each variable with its new value.
     """

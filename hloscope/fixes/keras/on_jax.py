@@ -1,7 +1,8 @@
 """Recomputes a region on JAX.
 
-`jax.checkpoint` would do, but for CPU up to JAX 0.10. There XLA drops its barrier and merges the two passes, unless
-it gets an option that Keras has no way to pass.
+The region becomes a function with a custom gradient, which keeps only its inputs and runs it again behind a barrier.
+`jax.checkpoint` does the same, except on a CPU up to JAX 0.10. There XLA drops the barrier and merges the two passes,
+unless it gets an option that Keras has no way to pass.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ def new_scope() -> Scope:
 
 
 def recomputed(function: Callable[[], list[Any]], scope: Scope) -> list[Any] | str:
-    """`function` takes all that it needs from its closure, and is traced once. A string says why it cannot be."""
+    """Traces `function` once, and gives results whose gradient runs it again, or the reason why it must not."""
     closed = jax.make_jaxpr(function)()
     if _has_effects(closed.jaxpr):
         return "it prints or calls back, which would happen twice"
@@ -52,7 +53,7 @@ def recomputed(function: Callable[[], list[Any]], scope: Scope) -> list[Any] | s
 
 
 def _has_effects(jaxpr: Any) -> bool:
-    """Keras also runs on versions of JAX that the rewrites cannot be imported with. Those print every body."""
+    """Keras also runs on versions of JAX too old for the walk over equations. Their jaxprs print every body."""
     if jax.__version_info__ < OLDEST_JAX:
         return bool(jaxpr.effects) or "pure_callback[" in str(jaxpr)
     from hloscope.fixes.jax.ir.equations import has_effects
@@ -61,7 +62,7 @@ def _has_effects(jaxpr: Any) -> bool:
 
 
 def _after(values: list[Any], cotangents: list[Any]) -> list[Any]:
-    """The same values, which XLA cannot use before the cotangents exist. Changes `cotangents` in place."""
+    """Gives the same values, which XLA cannot use before the cotangents exist. It changes `cotangents` in place."""
     real = [at for at, each in enumerate(cotangents) if each.dtype != jax.dtypes.float0 and each.size]
     if not real:
         return values

@@ -14,16 +14,16 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
-from tensorflow.python.framework import op_def_registry
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
 from hloscope.fixes.keras.internals import assign_now, storage_of
 from hloscope.fixes.keras.scopes import Scope
-from hloscope.fixes.keras.tensorflow_region import Region, flattened, packed
-from hloscope.fixes.tensorflow.effects import calls_python
+from hloscope.fixes.keras.traced_ops import TracedOps, flattened, packed
+from hloscope.fixes.tensorflow.effects import calls_python, is_random
+from hloscope.fixes.tensorflow.internals import op_def_registry
 from hloscope.model.errors import HloscopeError
 
-# Stateful, yet safe to repeat: what works on variables, and what only holds other ops.
+# These ops are stateful, yet safe to repeat, since they work on variables or only hold other ops.
 _REPEATABLE = re.compile(
     r".*Variable.*|Resource(Gather|Scatter).*|RngReadAndSkip|Assert|If|Case|While|.*PartitionedCall"
 )
@@ -38,7 +38,7 @@ class _ReadingOnce(Scope):
         self._graph = self._home = tf.compat.v1.get_default_graph()
         self._reads: dict[int, Any] = {}
         self.assigns: bool = self.outer is None or getattr(self.outer, "assigns", False)
-        """False inside `stateless_call`."""
+        """Updates go straight to their variables, except inside `stateless_call`, which collects them."""
 
     def __enter__(self) -> Any:
         self._home = tf.compat.v1.get_default_graph()
@@ -65,12 +65,12 @@ class _ReadingOnce(Scope):
         else:
             if self._reads.get(id(variable)) is not None and tf.compat.v1.get_default_graph() is not self._home:
                 raise HloscopeError(f"{variable.path} is set in a loop or a branch, so it cannot be read just once.")
-            self._reads[id(variable)] = None  # as SpectralNormalization does: later reads must see the new value
+            self._reads[id(variable)] = None  # SpectralNormalization sets a weight, and later reads must see that.
             assign_now(variable, value)
 
 
 def _is_in_custom_gradient() -> bool:
-    """It gives gradients to the variables that its function reads, but none to tensors from its closure."""
+    """`tf.custom_gradient` gives gradients to variables that its function reads, but not to captured tensors."""
     return any(frame.f_code.co_name == _CUSTOM_GRADIENT for frame, _ in traceback.walk_stack(None))
 
 
@@ -83,7 +83,7 @@ def new_scope() -> Scope:
 
 
 def side_effects(graph: Any) -> list[tuple[str, str]]:
-    """Each op that must not run twice, in branches and loops too, by its name and with the reason."""
+    """Lists the name of each op that must not run twice, in branches and loops too, with the reason."""
     definition = graph.as_graph_def()
     nodes = [*definition.node, *(node for function in definition.library.function for node in function.node_def)]
     unsafe = {op for op in {node.op for node in nodes} if _is_stateful(op) and not _REPEATABLE.fullmatch(op)}
@@ -95,13 +95,13 @@ def _is_stateful(op: str) -> bool:
 
 
 def _objection_to(op: str) -> str:
-    if "Random" in op or op in ("TruncatedNormal", "Multinomial"):
+    if is_random(op):
         return f"{op} would draw other numbers the second time (keras.random with a SeedGenerator would not)"
     return f"{op} has a side effect, which would happen twice"
 
 
 def recomputed(function: Callable[[], list[Any]], scope: Scope) -> list[Any] | str:
-    """`function` takes all that it needs from its closure, and is traced once. A string says why it cannot be."""
+    """Traces `function` once, and gives results whose gradient runs it again, or the reason why it must not."""
     traced = tf.function(function, autograph=False).get_concrete_function()
     graph = traced.graph
     if effects := side_effects(graph):
@@ -110,21 +110,25 @@ def recomputed(function: Callable[[], list[Any]], scope: Scope) -> list[Any] | s
     tensors = [outside for outside, _ in graph.captures if outside.dtype != tf.resource]
     variables = [each for each in traced.variables if id(each.handle) in inside]
     inputs, handles = [inside[id(each)] for each in tensors], [inside[id(each.handle)] for each in variables]
-    region = Region(graph, graph.get_operations(), inputs, handles, graph.outputs)
-    return _called(region, tensors, variables, [_is_held(each, scope) for each in tensors])
+    ops = TracedOps(graph, graph.get_operations(), inputs, handles, graph.outputs)
+    return _called(ops, tensors, variables, [_is_held(each, scope) for each in tensors])
 
 
-def _called(region: Region, tensors: list[Any], variables: list[Any], is_held: list[bool]) -> list[Any]:
-    """Its gradient is such a call too, so a gradient penalty can differentiate that."""
+def _called(ops: TracedOps, tensors: list[Any], variables: list[Any], is_held: list[bool]) -> list[Any]:
+    """Copies the ops into the step, with a gradient that copies them again, followed by their own gradient's ops.
+
+    That gradient is such a call too, so a gradient penalty can differentiate it. `is_held` marks the tensors that the
+    second copy may use only once the cotangents exist, which stops XLA from merging the two copies.
+    """
     count, inputs = len(tensors), [tf.identity(each) for each in (*tensors, *variables)]
-    results = [tf.stop_gradient(each) for each in region.copied(inputs[:count])]
+    results = [tf.stop_gradient(each) for each in ops.copied(inputs[:count])]
     waits, name = [*is_held, *(not each.trainable for each in variables)], tf.get_current_name_scope()
     reached: set[int] = set()
 
     def backward(*cotangents: Any) -> list[Any]:
         given = {at: each for at, each in enumerate(cotangents) if _is_real(each) and (at in reached or not reached)}
         reached.clear()
-        gradient, like = region.gradient(given)
+        gradient, like = ops.gradient(given)
         with tf.name_scope(f"gradient_tape/{name}".rstrip("/") + "/"):
             parts = flattened([*given.values()])
             held, barred = _after(
@@ -174,13 +178,13 @@ def _is_held(tensor: Any, scope: Scope) -> bool:
 
 
 def _after(values: list[Any], cotangents: list[Any]) -> tuple[list[Any], list[Any]]:
-    """The same tensors, but the values cannot be used before the cotangents exist."""
+    """Gives the same tensors behind a barrier, so that the values cannot be used before the cotangents exist."""
 
     @tf.custom_gradient  # type: ignore[untyped-decorator]
     def barrier(*tensors: Any) -> Any:
         in_xla = GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
         barred = xla.optimization_barrier(*tensors) if in_xla else tf.identity_n(tensors)
-        return list(barred), lambda *gradients: gradients  # for a gradient penalty
+        return list(barred), lambda *gradients: gradients  # A gradient penalty differentiates the barrier.
 
     barred = barrier(*(tf.identity(each) for each in (*values, *cotangents)))
     return barred[: len(values)], barred[len(values) :]

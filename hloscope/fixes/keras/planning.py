@@ -3,6 +3,11 @@
 The step is seen as a row of sizes, one for each call, in the order of the forward pass. A recomputed unit keeps only
 what leaves it. In the backward pass it needs its own sizes again, on top of all that was kept before it. These are
 estimates, and only propose: the compiler judges each plan.
+
+Take six layers that each hold 10 and hand on 1, and a limit of 32. The first three become a unit, which needs 30 and
+keeps 1. The other three then fit as they are, with 1 + 30, so they are not recomputed. A bisection finds the lowest
+limit that some choice of units meets. This differs from `memory.cutting`, which may cut anywhere: a unit must be one
+layer or one model's consecutive calls, at whichever depth suits it, and must hold nothing that cannot run twice.
 """
 
 from __future__ import annotations
@@ -17,22 +22,25 @@ import keras
 from hloscope.fixes.keras import internals
 from hloscope.fixes.keras.hooks import Run
 from hloscope.fixes.keras.survey import Call
+from hloscope.memory.cutting import ForwardRow
+from hloscope.memory.spans import Span
 
 _LEAST_SHARE = 0.01
-"""Of all that is held. A unit that frees less is not worth a line of code."""
+"""A unit that frees less than this share of all that is held is not worth a line of code."""
 _PRECISION = 0.01
 _MOST_CUTS = 200
-"""In one functional model. The runs between them are quadratic in number."""
+"""A functional model is cut at no more places than this, since the runs between them are quadratic in number."""
 
 
 @dataclass(frozen=True)
 class Unit:
+    """A layer or a run that could be recomputed. It covers the row from `start` to `stop`."""
+
     call: Call
     run: Run | None
-    """Among the call's parts. None for the whole call."""
+    """The unit is this slice of the call's parts, or the whole call if it is None."""
     start: int
     stop: int
-    """Its slice of the row."""
     kept_bytes: int
 
 
@@ -51,7 +59,7 @@ class Row:
         self._units = [u for u in units if self.bytes_in(u) - u.kept_bytes > _LEAST_SHARE * self._sums[-1]]
 
     def _lay_out(self, call: Call) -> None:
-        """A call's own size comes after its parts', so `_spans` is in the order of the row."""
+        """Appends a call to the row. Its own size comes after its parts', so `_spans` is in the order of the row."""
         start = len(self._sizes)
         for part in () if _is_recurrent(call) else call.parts:
             self._lay_out(part)
@@ -63,8 +71,9 @@ class Row:
             yield Unit(call, None, *self._spans[call], sum(call.output_bytes))
         if not call.nodes:
             return
-        values = _values(call)
-        cuts = _narrowest(values, len(call.parts))
+        count, values = len(call.parts), _carried(call)
+        row, width = ForwardRow(values, [0] * count), math.ceil(count / _MOST_CUTS)
+        cuts = [0, *(row.narrowest(range(at, min(at + width, count))) for at in range(1, count, width)), count]
         for at, first in enumerate(cuts):
             leaving = [(made, last_use, size) for made, last_use, size in values if made >= first]
             for stop in cuts[at + 1 :]:
@@ -77,7 +86,7 @@ class Row:
         return self._sums[unit.stop] - self._sums[unit.start]
 
     def plan(self, span: tuple[int, int], *, ambition: float = 1, weight: float = 1) -> list[Unit]:
-        """Units strictly inside the span, for `ambition` of the largest saving that can be had.
+        """Chooses units strictly inside the span, for `ambition` of the largest saving that can be had.
 
         A recomputed unit is taken to need `weight` times its sizes, so a larger weight gives smaller units.
         """
@@ -90,7 +99,10 @@ class Row:
         return self._within(span, inside, high + (1 - ambition) * (whole_bytes - high), weight) or []
 
     def _within(self, span: tuple[int, int], units: Sequence[Unit], limit: float, weight: float) -> list[Unit] | None:
-        """Keeps the least up to each place, and stops at the first from which the rest fits as it is."""
+        """Chooses units so that the need stays within the limit, or gives None if no choice does.
+
+        For each place it finds the choice that keeps the least, and stops once the rest fits as it is.
+        """
         ending: dict[int, list[Unit]] = {}
         for unit in units:
             ending.setdefault(unit.stop, []).append(unit)
@@ -112,28 +124,17 @@ def _is_recurrent(call: Call) -> bool:
 
 
 def _hidden(call: Call) -> list[Call]:
-    """The calls that one size stands for. A cell is traced once and runs many times, so it counts with its layer."""
+    """Lists the calls that one size stands for. A cell is traced once and runs often, so it counts with its layer."""
     return list(call.walk()) if _is_recurrent(call) else [call]
 
 
-def _values(call: Call) -> list[tuple[int, float, int]]:
-    """For each tensor of a functional model: the call that makes it, the last that uses it, and its bytes."""
+def _carried(call: Call) -> list[Span]:
+    """Gives, for each tensor of a functional model, the call that makes it, the last that uses it, and its bytes."""
     nodes = call.nodes or []
-    last_use: dict[int, float] = {id(x): at for at, node in enumerate(nodes) for x in node.input_tensors}
-    last_use |= dict.fromkeys(map(id, internals.outputs_of(call.layer)), math.inf)
+    last_use = {id(x): at for at, node in enumerate(nodes) for x in node.input_tensors}
+    last_use |= dict.fromkeys(map(id, internals.outputs_of(call.layer)), len(nodes))
     return [
         (at, last_use.get(id(x), at), size)
         for at, (node, part) in enumerate(zip(nodes, call.parts, strict=True))
         for x, size in zip(node.outputs, part.output_bytes, strict=False)
     ]
-
-
-def _narrowest(values: list[tuple[int, float, int]], count: int) -> list[int]:
-    """The place that fewest bytes cross, in each of a few stretches. In a short model that is every place."""
-    width = math.ceil(count / _MOST_CUTS)
-
-    def crossing_bytes(place: int) -> int:
-        return sum(size for made, last_use, size in values if made < place <= last_use)
-
-    stretches = (range(start, min(start + width, count)) for start in range(1, count, width))
-    return [0, *(min(stretch, key=crossing_bytes) for stretch in stretches), count]

@@ -1,4 +1,10 @@
-"""Calls a part of a model so that it has the same results, masks, losses and new state, and holds less memory."""
+"""Calls a part of a model so that it has the same results, masks, losses and new state, and holds less memory.
+
+Such a part, a layer or a run of layers, is called a region. All that it does besides returning tensors must happen
+once, though its ops run twice. So it is traced inside a `Scope`, which collects those effects, and they leave the
+region as further results. A BatchNormalization, for example, returns its output, that output's mask and, on JAX, its
+two new statistics. The mask is then set again, and the statistics are assigned, outside the region.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +22,14 @@ from hloscope.model.errors import HloscopeError
 
 
 def backend() -> Any:
-    """`on_jax` or `on_tensorflow`, which have the same functions."""
+    """Gives the module `on_jax` or `on_tensorflow`, whichever suits Keras's back end. They have the same functions."""
     if keras.backend.backend() not in (JAX, TENSORFLOW):
         raise HloscopeError(f"Keras runs on {keras.backend.backend()}. Layers are recomputed on JAX or TensorFlow.")
     return import_module(f"hloscope.fixes.keras.on_{keras.backend.backend()}")
 
 
 def whole_step() -> Any:
-    """`jax_step` or `tensorflow_step`."""
+    """Gives the module `jax_step` or `tensorflow_step`, whichever suits Keras's back end."""
     return import_module(f"hloscope.fixes.keras.{keras.backend.backend()}_step")
 
 
@@ -36,7 +42,7 @@ def reading_once(function: Callable[[], Any]) -> Any:
 
 
 def recomputing(function: Callable[[], Any], refuse: Callable[[str], None]) -> Any:
-    """`refuse` gets the reason if the region must not run twice. It then runs once, as it would have."""
+    """Calls a region so that the backward pass runs it again. If it must not, `refuse` gets why, and it runs once."""
     scope, returned = backend().new_scope(), []
 
     def flat() -> list[Any]:
@@ -59,11 +65,11 @@ def recomputing(function: Callable[[], Any], refuse: Callable[[str], None]) -> A
 
 
 _Effects = list[tuple[Callable[[Any], Any], Any]]
-"""Calls still to be made, each with its tensor."""
+"""Each effect is a call that is still to be made, with its tensor."""
 
 
 def _effects(scope: Scope) -> _Effects:
-    """A subclass's own `add_loss` has had its turn already."""
+    """Losses go to the base class's `add_loss`, since a subclass's own has run inside the region already."""
     updates = [(variable.assign, value) for variable, value in scope.updates.values()]
     return [*updates, *((functools.partial(keras.Layer.add_loss, layer), loss) for layer, loss in scope.added_losses)]
 
@@ -74,7 +80,7 @@ def _hand_on(effects: _Effects) -> None:
 
 
 class _Tree:
-    """A structure's tensors, apart from its other leaves."""
+    """Takes the tensors out of a nested structure, so that others can be put in their places."""
 
     def __init__(self, tree: Any) -> None:
         self._tree, self._leaves = tree, keras.tree.flatten(tree)

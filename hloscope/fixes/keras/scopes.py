@@ -24,7 +24,7 @@ class Scope(keras.StatelessScope):  # type: ignore[misc]
         self.outer = get_stateless_scope()
         self.updates: dict[int, tuple[Any, Any]] = {}
         self.added_losses: list[tuple[Any, Any]] = []
-        """Each after the layer that added it."""
+        """Each pair is a layer, and a loss that it added."""
         self.weights: set[int] = set()
         """The ids of the tensors that stand for weights. Holding those back with a barrier would only copy them."""
 
@@ -45,18 +45,18 @@ class Scope(keras.StatelessScope):  # type: ignore[misc]
         self.updates[id(update[0])] = update
 
     def _read(self, variable: Any) -> Any:
-        """None lets Keras use the variable itself."""
+        """Gives the outer scope's value of a variable, or None, which lets Keras use the variable itself."""
         return self.outer.get_current_value(variable) if self.outer else None
 
 
 @shared
 @contextlib.contextmanager
 def _losses_through_scopes() -> Iterator[None]:
-    """In a scope of Keras's own, `layer.losses` has only what was added inside it. A `Scope` shows all."""
+    """Makes `layer.losses` show earlier losses too. In Keras's own scopes it has only those added inside."""
 
     def adding(original: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
         def add_loss(layer: Any, loss: Any) -> None:
-            original(layer, loss)  # which only checks the loss, since a `Scope` does not have `collect_losses`
+            original(layer, loss)  # This only checks the loss, since a `Scope` does not have `collect_losses`
             if isinstance(scope := get_stateless_scope(), Scope):
                 scope.added_losses += [(layer, each) for each in keras.tree.flatten(loss)]
 

@@ -1,4 +1,4 @@
-"""Which layers a training step calls, inside which others, and how much memory each call holds at the peak."""
+"""Finds which layers a training step calls, inside which others, and how much memory each call holds at the peak."""
 
 from __future__ import annotations
 
@@ -26,14 +26,16 @@ from hloscope.runtime.subject import cannot_trace
 
 @dataclass(eq=False)
 class Call:
+    """One call of a layer during a training step, with the calls that it makes in turn."""
+
     layer: Any
-    """In a functional model it may be an operation, such as the `+` of two tensors. None for the step itself."""
+    """In a functional model it may be an operation, such as the `+` of two tensors. The root has None."""
     scope: str = ""
-    """What the names of its ops start with."""
+    """The names of the call's ops start with this."""
     parts: list[Call] = field(default_factory=list)
     output_bytes: list[int] = field(default_factory=list)
     objection: str | None = None
-    """Why it must not be recomputed."""
+    """This gives the reason if the call must not be recomputed."""
 
     def walk(self) -> Iterator[Call]:
         yield self
@@ -42,7 +44,7 @@ class Call:
 
     @property
     def nodes(self) -> list[Any] | None:
-        """One for each part, if a functional model makes the calls."""
+        """Gives Keras's node for each part if a functional model makes the calls, and otherwise None."""
         graph = internals.graph_of(self.layer)
         nodes = internals.nodes_of(graph) if graph else []
         is_as_drawn = [id(node.operation) for node in nodes] == [id(part.layer) for part in self.parts]
@@ -50,7 +52,7 @@ class Call:
 
 
 def survey(subject: KerasSubject, target: Target | None, explanation: Explanation) -> Call:
-    """Traces the step, and compiles nothing."""
+    """Traces the step, and gives the root of its tree of calls. Nothing is compiled."""
     stack = [root := Call(None)]
     layers = internals.layers_in(subject.model)
     graphs = filter(None, map(internals.graph_of, layers))
@@ -96,7 +98,7 @@ def _is_new_tensor(value: Any, earlier: Any) -> bool:
 
 
 def _bytes(leaf: Any) -> int:
-    """A size that only running would tell counts as 1."""
+    """Gives a tensor's bytes. An axis whose length only running would tell counts as 1."""
     if not keras.ops.is_tensor(leaf) or leaf.shape == None:  # noqa: E711  (how TensorFlow says that the rank is unknown)
         return 0
     item_bytes = getattr(leaf.dtype, "size", None) or numpy.dtype(leaf.dtype).itemsize
@@ -104,7 +106,7 @@ def _bytes(leaf: Any) -> int:
 
 
 def held_bytes(root: Call, explanation: Explanation) -> dict[Call, int]:
-    """An estimate for each call, without its parts: its temporaries at the peak, and no less than its outputs.
+    """Estimates what each call holds without its parts: its temporaries at the peak, and no less than its outputs.
 
     The outputs stand in for a call whose values XLA has fused away, or has freed before the peak.
     """
@@ -119,10 +121,11 @@ def held_bytes(root: Call, explanation: Explanation) -> dict[Call, int]:
 
 
 def calls_with_loops(root: Call, explanation: Explanation) -> list[Call]:
-    """Those in whose own code, or in whose cell, a loop runs."""
+    """Lists the calls in whose own code, or in whose cell, a loop runs."""
     module, by_path = explanation.dump.optimised, _by_path(root, explanation)
     loops = [op for op in module.instructions() if op.opcode == "while"] if module else []
-    named = [op.op_name for op in loops if op.op_name.rpartition("/")[2].startswith("while")]  # not a scatter's
+    # XLA also turns a scatter into a loop, which keeps the scatter's name.
+    named = [op.op_name for op in loops if op.op_name.rpartition("/")[2].startswith("while")]
     found = {call for name in named for call in _innermost(by_path, explanation.framework.layers(name))}
     return [call for call in root.walk() if call in found]
 

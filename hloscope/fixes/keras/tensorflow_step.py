@@ -14,16 +14,16 @@ from hloscope.model.targets import Target
 from hloscope.runtime.keras_step import KerasSubject
 
 APPLY = "apply"
-"""The optimizer's method that every update goes through."""
+"""Every update goes through the optimizer's method of this name."""
 
 
 def name_scope(around: str, name: str) -> str:
-    """TensorFlow numbers the scopes whose names it has seen before."""
+    """Gives the scope of the layer that is being called. TensorFlow adds a number to a name that it has seen."""
     return str(tf.get_current_name_scope())
 
 
 def trace(step: Any, target: Target | None, restart: Callable[[], None]) -> list[tuple[str, str]]:
-    """`restart` is called before each trace: a step that makes variables is traced twice."""
+    """Traces the step, and lists its side effects. `restart` runs before each trace, of which there can be two."""
 
     def train_step(*data: Any) -> Any:
         restart()
@@ -41,13 +41,13 @@ def gradients_in(optimizer: Any, grads: Any, trainable_variables: Any = None) ->
 def runnable(
     subject: KerasSubject, step: Any, function: Callable[..., Any]
 ) -> Iterator[tuple[Callable[[], Callable[[], Any]], int]]:
-    """Gives what prepares a run, and the number of callbacks in the compiled step.
+    """Gives a function that prepares a run and returns it, and the number of callbacks in the compiled step.
 
     Each run starts from the model's state, and gives logs, gradients, and each variable with its new value.
     """
     data = tf.nest.map_structure(lambda leaf: leaf if leaf is None else tf.convert_to_tensor(leaf), subject.batch)
     compiled = tf.function(function, jit_compile=True, autograph=False)
-    used = compiled.get_concrete_function(data).variables  # also those that the model does not know of
+    used = compiled.get_concrete_function(data).variables  # The model may not know of all these.
     start = [variable.numpy() for variable in used]
     optimizers = subject.optimizers().values()
     variables = [
@@ -67,6 +67,6 @@ def runnable(
         return run
 
     try:
-        yield prepare, 0  # XLA compiles none of TensorFlow's
+        yield prepare, 0  # XLA compiles no callback of TensorFlow's.
     finally:
         prepare()

@@ -1,11 +1,11 @@
-"""Each edit in words, and as the user would write it with TensorFlow's public functions."""
+"""Describes each edit in words, and as the user would write it with TensorFlow's public functions."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from hloscope.fixes.search import Change
-from hloscope.fixes.tensorflow.regions import Kind, Level, Site
+from hloscope.fixes.tensorflow.sites import Site
 
 _READ = """\
 # Read before the loop, and use `weights` in its body. A Keras layer takes them through `layer.stateless_call`.
@@ -41,21 +41,20 @@ def run_group(i, x):
 
 _, x = tf.while_loop(cond, run_group, (0, x), maximum_iterations=size)
 """
-# the edit's kind, its summary, its code
+# Each kind of edit has a summary, and code.
 _WORDS = {
-    (Kind.CONDITIONAL, Level.RECOMPUTED): ("recompute_cond", "Recompute {} in the backward pass", _CONDITIONAL),
-    (Kind.LOOP, Level.READ_OUTSIDE): ("read_once", "Read variables once, before {}", _READ),
-    (Kind.LOOP, Level.RECOMPUTED): ("recompute_loop", "Recompute each trip of {} in the backward pass", _READ + _BODY),
-    (Kind.LOOP, Level.IN_GROUPS): (
-        "recompute_loop_groups",
+    "recompute_cond": ("Recompute {} in the backward pass", _CONDITIONAL),
+    "read_once": ("Read variables once, before {}", _READ),
+    "recompute_loop": ("Recompute each trip of {} in the backward pass", _READ + _BODY),
+    "recompute_loop_groups": (
         "Keep the state of {} once for each group of trips, and recompute the group",
         _READ + _GROUPS,
     ),
 }
 
 
-def change_for(sites: Sequence[Site], level: Level) -> Change:
-    """`sites` are of one kind."""
-    kind, summary, code = _WORDS[sites[0].kind, level]
+def change_for(kind: str, sites: Sequence[Site]) -> Change:
+    summary, code = _WORDS[kind]
     what = f"the {sites[0]}" if len(sites) == 1 else f"the {sites[0].kind.value}s on {len(sites)} lines"
-    return Change(kind, summary.format(what), tuple(site.source for site in sites if site.source), code.rstrip())
+    sources = tuple(site.source for site in sites if site.source)
+    return Change(kind, summary.format(what), sources, code.rstrip(), edit_count=len(sites))

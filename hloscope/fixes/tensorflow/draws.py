@@ -14,7 +14,7 @@ from hloscope.fixes.tensorflow.internals import gen_random_ops
 from hloscope.runtime.agent.patching import patched
 from hloscope.runtime.threads import PROCESS_MODES
 
-# Each stateful op's function, its stateless twin, and the names of the arguments that come by position.
+# Each stateful op's function maps to its stateless twin, and to the names of the arguments that come by position.
 _TWINS = {
     "random_uniform": (tf.raw_ops.StatelessRandomUniform, ("shape", "dtype")),
     "random_uniform_int": (tf.raw_ops.StatelessRandomUniformInt, ("shape", "minval", "maxval")),

@@ -13,14 +13,14 @@ from hloscope.fixes.edited import Edited
 from hloscope.fixes.tensorflow.draws import fixed_draws
 from hloscope.fixes.tensorflow.effects import is_random, side_effects
 from hloscope.fixes.tensorflow.objects import Refreshing
-from hloscope.fixes.tensorflow.regions import Levels
+from hloscope.fixes.tensorflow.sites import Levels
 from hloscope.fixes.tensorflow.tracing import rewritten
 from hloscope.fixes.verification import Verification, largest_difference, seconds_a_call
 from hloscope.model.errors import HloscopeError
 from hloscope.runtime.subject import cannot_trace
 from hloscope.runtime.tensorflow.function import keeping
 
-# Each argument of tf.function, and where its result keeps it.
+# Each argument of tf.function maps to the attribute in which the result keeps it.
 _OPTIONS = {
     "input_signature": "input_signature",
     "autograph": "_autograph",
@@ -30,13 +30,13 @@ _OPTIONS = {
     "experimental_attributes": "_attributes",
 }
 _NUDGE = 1e-6
-"""A relative change of the weights that stands for rounding."""
+"""Changing the weights by this share shows how much rounding alone can change an update."""
 _MARGIN = 10
-"""An update differs if it does so by this many times what the nudge does to it."""
+"""Two updates count as different if they are this many times further apart than the nudge moves them."""
 
 
 def options_of(function: Any) -> dict[str, Any]:
-    """For `tf.function`. A function that has none is compiled, as it was for its figures."""
+    """Gives the arguments of the user's `tf.function`. A plain function gets `jit_compile`, as it did when analysed."""
     if not hasattr(function, "python_function"):
         return {"jit_compile": True}
     return {option: getattr(function, attribute) for option, attribute in _OPTIONS.items()}
@@ -64,7 +64,7 @@ class EditedFunction(Edited):
         named = {f"variable {at} ({variable.name})": variable for at, variable in enumerate(variables)}
 
         def results(run: Callable[[], Any], nudge: float = 0) -> tuple[dict[str, Any], dict[str, Any]]:
-            """The results and variables, and by how much each weight has changed."""
+            """Runs once, and gives the results with the final variables, and the change of each weight."""
             with keeping(variables):
                 weights = {name: each for name, each in named.items() if each.trainable and each.dtype.is_floating}
                 for each in weights.values():
@@ -88,7 +88,7 @@ class EditedFunction(Edited):
         return Verification(*max(differences, key=lambda each: each[0]), seconds(before), seconds(after))
 
     def _traced(self, levels: Levels, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
-        """What runs it on these arguments, and its concrete function."""
+        """Traces with fixed random draws, and gives a call that runs on these arguments, and the concrete function."""
         function = tf.function(rewritten(self._original, levels), **self.jit_options)
         try:
             with fixed_draws():

@@ -1,4 +1,4 @@
-"""What the ops of a traced graph do besides computing values, in the functions that they call too."""
+"""Finds what the ops of a traced graph do besides computing values, also inside the functions that they call."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from hloscope.fixes.tensorflow.internals import op_def_registry
 
 READ = "ReadVariableOp"
 _READS = {READ, "ResourceGather", "ResourceGatherNd"}
-# Marked as stateful only so that nothing prunes or folds them.
+# These ops are marked as stateful only so that nothing prunes or folds them.
 _HARMLESS = {"Assert", "CheckNumerics", "CheckNumericsV2", "VariableShape", "VarIsInitializedOp"}
 _HARMLESS |= {"StatelessRandomGetAlg", "StatelessRandomGetKeyCounterAlg"}
 _RANDOM = ("Random", "Multinomial", "TruncatedNormal")
 
 
 def side_effects(graph: Any) -> list[str]:
-    """The types of the ops that draw random numbers, write a variable, or touch anything else outside."""
+    """Lists the types of the ops that draw random numbers, write a variable, or touch anything else outside."""
     found = (kind for op in graph.get_operations() for kind, _ in _stateful_in(op))
     return sorted(set(found) - _READS)
 
@@ -31,18 +31,18 @@ def calls_python(op_type: str) -> bool:
 
 
 def can_be_repeated(op: Any) -> bool:
-    """Whether it gives the same values later. A read does not: the variable may have been assigned by then."""
+    """Tells whether the op would give the same values later. A read may not, since the variable can be assigned."""
     return all(kind == READ and not is_used for kind, is_used in _stateful_in(op))
 
 
 def functions_of(node: Any) -> list[str]:
-    """The names of a node's branches, its loop body and condition, or the function that it calls."""
+    """Lists the names of a node's branches, of its loop body and condition, or of the function that it calls."""
     called = (function for value in node.attr.values() for function in (value.func, *value.list.func))
     return [function.name for function in called if function.name]
 
 
 def _stateful_in(op: Any) -> Iterator[tuple[str, bool]]:
-    """Each stateful op's type, and whether its value is used. An op that calls functions counts as their ops."""
+    """Yields each stateful op's type, and whether its value is used. An op that calls functions counts as their ops."""
     pending = [(op.node_def, True)]
     seen: set[str] = set()
     while pending:

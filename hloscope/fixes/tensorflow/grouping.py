@@ -1,6 +1,8 @@
 """Runs a loop of N trips as a loop over groups of about the square root of N trips.
 
 With both bodies recomputed, the backward pass keeps the state once for each group, and once for each trip of one group.
+A loop bounded by 100 trips becomes 10 groups of 10, and keeps 20 states in place of 100. If its condition ends it after
+37 trips, the fourth group stops after 7, and the outer loop stops because that group was not full.
 """
 
 from __future__ import annotations
@@ -23,7 +25,7 @@ def in_groups(
     return_same_structure: bool = True,
     **options: Any,
 ) -> Any:
-    """`loop` builds each of the two loops. `cond` and `body` are traced once, and `cond` runs again between groups."""
+    """Builds the two loops with `loop`. `cond` and `body` are traced once, and `cond` runs again between groups."""
     bound, group_size, group_count = _sizes(maximum_iterations)
 
     def counted(trips: Any, values: Any) -> Any:
@@ -54,7 +56,7 @@ def in_groups(
 
 
 def _sizes(maximum_iterations: Any) -> tuple[Any, Any, Any]:
-    """The bound, the trips of a group, and the number of groups. AutoGraph's bound is a tensor that only XLA folds."""
+    """Gives the bound, the trips of a group and the number of groups. AutoGraph's bound is a tensor until XLA runs."""
     known = tf.get_static_value(maximum_iterations)
     if known is not None:
         size = math.isqrt(max(int(known), 1) - 1) + 1

@@ -23,7 +23,7 @@ from hloscope.fixes.tensorflow.internals import autograph_artifact
 
 _MISSING = object()
 _WHOLE = (type, types.ModuleType, types.FunctionType, tf.Variable, tf.Tensor)
-"""These are known by their identity alone."""
+"""Objects of these types are compared by identity, and their attributes are not watched."""
 
 
 class Refreshing:
@@ -31,7 +31,7 @@ class Refreshing:
 
     def __init__(self, original: Any, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         self._read: dict[tuple[int, str], tuple[Any, list[Any]]] = {}
-        """By an object's `id` and an attribute's name: the object, and what the attribute held."""
+        """Maps an object's `id` and an attribute's name to the object, and to what the attribute held when traced."""
 
         @functools.wraps(function)
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -98,7 +98,7 @@ def _reporting(kind: Any, note: Callable[[Any, str], None]) -> Iterator[None]:
 
 
 def _stored(owner: Any, name: str) -> Any:
-    """The attribute, without running a property: what that reads is noted in its turn."""
+    """Gets an attribute without running a property. The attributes that a property reads are noted themselves."""
     value = inspect.getattr_static(owner, name, _MISSING)
     if type(value) is types.MemberDescriptorType or name == "__dict__":
         with contextlib.suppress(AttributeError):
@@ -107,7 +107,7 @@ def _stored(owner: Any, name: str) -> Any:
 
 
 def _contents(value: Any) -> list[Any]:
-    """All that containers hold at any depth, with their lengths, and a digest for each NumPy array."""
+    """Flattens nested containers into their lengths and their items. A NumPy array is replaced by a digest."""
     found: list[Any] = []
     pending, seen = [value], {}
     while pending:
@@ -124,7 +124,7 @@ def _contents(value: Any) -> list[Any]:
 
 
 def _parts(item: Any) -> list[Any] | None:
-    """None for what is no container."""
+    """Lists what a container, a bound method or a partial function holds. Any other object gives None."""
     kind = type(item)
     if isinstance(item, (list, tuple, set, frozenset)):
         return list(item)

@@ -1,4 +1,10 @@
-"""Moves the reads of variables out of a branch, a loop body or a nested function, into the graph around it."""
+"""Moves the reads of variables out of a branch, a loop body or a nested function, into the graph around it.
+
+TensorFlow stacks each value of a loop's body that the gradient needs. A weight that is read inside the body is such a
+value, so 1000 trips keep 1000 copies. A tensor that the body captures is the same on every trip, and is kept once. So
+the weight is read before the loop, and the body's ops are rewired to that value. This is exact only if nothing inside
+can write the variable, so a variable stays if any written handle may belong to it.
+"""
 
 from __future__ import annotations
 
@@ -16,9 +22,9 @@ class _Variable:
     """What a handle tells of its variable. Two handles may be of the same one."""
 
     name: str | None = None
-    """None if only running would tell, as for an argument, a loop's state or the result of an op."""
+    """The name is None if only running would tell it, as for an argument, a loop's state or the result of an op."""
     spec: Any = None
-    """Its shape and type, if they are known."""
+    """The variable's shape and type, or None if they are unknown."""
 
     def may_be(self, other: _Variable) -> bool:
         if self.name and other.name:
@@ -27,14 +33,14 @@ class _Variable:
 
 
 class OutsideReads:
-    """For one conditional, loop or call, whose graphs share each value. A variable is moved from all, or from none."""
+    """Moves the reads of one conditional, loop or call. A variable is moved out of all its graphs, or out of none."""
 
     def __init__(self, *, is_loop: bool) -> None:
         self._is_loop = is_loop
         self._staying: list[_Variable] = []
         self._values: dict[int, Any] = {}
         self._moved: list[tuple[_Variable, Any, int, Any]] = []
-        """The variable, an op that used a read of it, the position of that operand, and the read's value."""
+        """An entry undoes a move. It has the variable, the op that used it, and the operand's position and value."""
 
     def note(self, graph: Any) -> None:
         """Finds the variables that have to be read inside, and gives earlier graphs their reads of these back.
@@ -58,7 +64,7 @@ class OutsideReads:
         return bool(self._movable(graph))
 
     def move(self, graph: Any) -> None:
-        """Call it while `graph` is still traced. A graph's ops cannot be deleted, so the old reads remain, unused."""
+        """Rewires a graph that is still being traced. Ops cannot be deleted, so the old reads remain, unused."""
         handles = self._movable(graph)
         for read in [op for op in graph.get_operations() if op.type == READ and id(op.inputs[0]) in handles]:
             handle, old = handles[id(read.inputs[0])], read.outputs[0]
@@ -72,7 +78,7 @@ class OutsideReads:
                     self._moved.append((_variable_of(handle), reader, position, old))
 
     def _movable(self, graph: Any) -> dict[int, Any]:
-        """Each handle as the graph outside knows it, by the `id` that it has inside."""
+        """Maps the `id` of each movable handle inside the graph to the same handle in the graph around it."""
         handles = [(outside, inside) for outside, inside in graph.captures if inside.dtype == tf.resource]
         return {id(inside): outside for outside, inside in handles if not self._stays(_variable_of(inside))}
 

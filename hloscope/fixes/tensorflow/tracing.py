@@ -18,8 +18,8 @@ from hloscope.fixes.tensorflow import internals
 from hloscope.fixes.tensorflow.effects import side_effects
 from hloscope.fixes.tensorflow.grouping import in_groups
 from hloscope.fixes.tensorflow.reads import OutsideReads
-from hloscope.fixes.tensorflow.regions import Kind, Level, Levels, Region, Site
 from hloscope.fixes.tensorflow.repeating import Repeater
+from hloscope.fixes.tensorflow.sites import ControlFlow, Kind, Level, Levels, Site
 from hloscope.model.errors import HloscopeError
 from hloscope.model.hlo import Source
 from hloscope.runtime.agent.patching import is_users, patched
@@ -29,9 +29,9 @@ Traceable = Callable[..., Any]
 _this_thread = threading.local()
 
 
-def rewritten(function: Any, levels: Levels, regions: list[Region] | None = None) -> Traceable:
-    """The Python function of `function`, with the edits, for `tf.function`. Tracing it adds to `regions`."""
-    return _within(function, lambda: _editing(_Editor(levels, [] if regions is None else regions)))
+def rewritten(function: Any, levels: Levels, flows: list[ControlFlow] | None = None) -> Traceable:
+    """Gives an edited Python function for `tf.function`. Tracing it adds its conditionals and loops to `flows`."""
+    return _within(function, lambda: _editing(_Editor(levels, [] if flows is None else flows)))
 
 
 def _within(function: Any, block: Callable[[], AbstractContextManager[None]]) -> Traceable:
@@ -52,29 +52,29 @@ def _within(function: Any, block: Callable[[], AbstractContextManager[None]]) ->
 
 
 class _Editor:
-    """For one trace."""
+    """Makes the edits during one trace. A method that takes `original` stands in for that function of TensorFlow."""
 
-    def __init__(self, levels: Levels, regions: list[Region]) -> None:
-        self._levels, self._regions = levels, regions
+    def __init__(self, levels: Levels, flows: list[ControlFlow]) -> None:
+        self._levels, self._flows = levels, flows
         self._open: list[Level] = []
-        """Of the regions that are being traced, the innermost last."""
-        self._region_of: dict[Any, Region] = {}
+        """The levels of the conditionals and loops that are being traced, with the innermost last."""
+        self._flow_of: dict[Any, ControlFlow] = {}
         self._repeaters: dict[Any, Repeater] = {}
         self._twins: dict[Any, Any] = {}
 
     def cond(self, original: Traceable, pred: Any, true_fn: Traceable, false_fn: Traceable, name: str = "cond") -> Any:
-        with self._region(self._site(Kind.CONDITIONAL)) as part:
+        with self._inside(ControlFlow(*_users_line(Kind.CONDITIONAL))) as part:
             return original(pred, part(true_fn), part(false_fn), name)
 
     def case(self, original: Traceable, index: Any, branch_fns: list[Traceable], **options: Any) -> Any:
-        with self._region(self._site(Kind.CONDITIONAL)) as part:
+        with self._inside(ControlFlow(*_users_line(Kind.CONDITIONAL))) as part:
             return original(index, [part(branch) for branch in branch_fns], **options)
 
     def loop(self, original: Traceable, cond: Traceable, body: Traceable, loop_vars: Any, **options: Any) -> Any:
-        site, is_bounded = self._site(Kind.LOOP), options.get("maximum_iterations") is not None
+        (site, function), is_bounded = _users_line(Kind.LOOP), options.get("maximum_iterations") is not None
 
         def one_loop(cond: Traceable, body: Traceable, loop_vars: Any, **options: Any) -> Any:
-            with self._region(site, is_bounded=is_bounded) as part:
+            with self._inside(ControlFlow(site, function, is_bounded)) as part:
                 return original(part(cond), part(body), loop_vars, **options)
 
         if is_bounded and self._level(site) is Level.IN_GROUPS:
@@ -92,13 +92,13 @@ class _Editor:
         return original(twin, *args, **kwargs)
 
     def capture(self, original: Traceable, backward: Any, tensor: Any, name: str) -> Any:
-        """The gradient of a branch or a loop body asks for a value from outside itself."""
+        """Answers a backward branch or body that asks for a forward value, with a recomputed one where it may."""
         forward = backward._forward_graph
-        if region := self._region_of.get(forward):
-            region.is_differentiated = True
-        if region and self._level(region.site) >= Level.RECOMPUTED and not region.side_effects:
+        if flow := self._flow_of.get(forward):
+            flow.is_differentiated = True
+        if flow and self._level(flow.site) >= Level.RECOMPUTED and not flow.side_effects:
             if backward not in self._repeaters:
-                self._repeaters[backward] = Repeater(forward, backward, is_loop=region.site.kind is Kind.LOOP)
+                self._repeaters[backward] = Repeater(forward, backward, is_loop=flow.site.kind is Kind.LOOP)
             if self._repeaters[backward].takes(tensor):
                 return self._repeaters[backward].repeated(tensor)
         return original(backward, tensor, name)
@@ -111,25 +111,25 @@ class _Editor:
         return any(level >= Level.READ_OUTSIDE for level in self._open)
 
     @contextlib.contextmanager
-    def _region(self, site: Site, *, is_bounded: bool = False) -> Iterator[Callable[[Traceable], Traceable]]:
-        """Gives a wrapper for each function that TensorFlow traces into a graph of the region."""
-        region, reads = Region(site, is_bounded=is_bounded), OutsideReads(is_loop=site.kind is Kind.LOOP)
+    def _inside(self, flow: ControlFlow) -> Iterator[Callable[[Traceable], Traceable]]:
+        """Gives a wrapper for each function that TensorFlow traces into a graph of the conditional or loop."""
+        reads = OutsideReads(is_loop=flow.site.kind is Kind.LOOP)
 
         def part(function: Traceable) -> Traceable:
             def traced(*args: Any) -> Any:
                 with self._part(reads):
                     results = function(*args)
-                # Not later: under a persistent tape, or two tapes, TensorFlow differentiates as soon as it has the op.
+                # This cannot wait. Under a persistent tape, or two, TensorFlow differentiates once it has the op.
                 graph = tf.compat.v1.get_default_graph()
-                self._region_of[graph] = region
-                region.side_effects = sorted({*region.side_effects, *side_effects(graph)})
-                region.reads_variables = reads.has_movable(graph)
+                self._flow_of[graph] = flow
+                flow.side_effects = sorted({*flow.side_effects, *side_effects(graph)})
+                flow.reads_variables = reads.has_movable(graph)
                 return results
 
             return traced
 
-        self._regions.append(region)
-        self._open.append(self._level(site))
+        self._flows.append(flow)
+        self._open.append(self._level(flow.site))
         try:
             yield part
         finally:
@@ -143,18 +143,18 @@ class _Editor:
         if self._moves_reads:
             reads.move(graph)
 
-    @staticmethod
-    def _site(kind: Kind) -> Site:
-        """TensorFlow's own stack has AutoGraph's code mapped back to the user's lines."""
-        frames = list(internals.tf_stack.extract_stack())
-        # Whatever called the rewritten function is no part of it, and differs from call to call.
-        start = next((at for at, frame in enumerate(frames) if frame.name == "traced_within"), 0)
-        own = [frame for frame in frames[start:] if is_users(frame.filename)]
-        return Site(kind, Source(own[-1].filename, own[-1].lineno) if own else None)
+
+def _users_line(kind: Kind) -> tuple[Site, str]:
+    """Gives the site that is being traced, and its function's name. TensorFlow's stack undoes AutoGraph's changes."""
+    frames = list(internals.tf_stack.extract_stack())
+    # Whatever called the rewritten function is no part of it, and differs from call to call.
+    start = next((at for at, frame in enumerate(frames) if frame.name == "traced_within"), 0)
+    own = [frame for frame in frames[start:] if is_users(frame.filename)]
+    return (Site(kind, Source(own[-1].filename, own[-1].lineno)), own[-1].name) if own else (Site(kind, None), "")
 
 
 def _without_writes(cond: Traceable, site: Site) -> Traceable:
-    """The search groups no such loop, but other arguments can lead the same line to another condition."""
+    """Refuses a condition with side effects. No plan groups such a loop, but other arguments can lead to one."""
 
     def checked(*args: Any) -> Any:
         result = cond(*args)

@@ -16,7 +16,7 @@ class Kind(Enum):
 
 
 class Level(IntEnum):
-    """Each includes those before it."""
+    """How far a site is edited. Each level includes the edits of the lower ones."""
 
     AS_IT_IS = 0
     READ_OUTSIDE = 1
@@ -38,18 +38,15 @@ Levels = Mapping[Site, Level]
 
 
 @dataclass
-class Region:
+class ControlFlow:
     """What tracing showed of one conditional or loop."""
 
     site: Site
+    function: str
+    """The name of the user's function in which the site's line lies."""
+    is_bounded: bool = False
+    """True for a loop that has `maximum_iterations`."""
     side_effects: list[str] = field(default_factory=list)
     reads_variables: bool = False
-    """Whether a loop's body takes any that can be read before the loop."""
+    """True if a loop's body uses a variable that can be read before the loop."""
     is_differentiated: bool = False
-    is_bounded: bool = False
-    """Whether it is a loop with `maximum_iterations`."""
-
-    def takes(self, level: Level) -> bool:
-        if level is Level.READ_OUTSIDE:
-            return self.reads_variables
-        return not self.side_effects and (self.is_bounded or level is not Level.IN_GROUPS)
