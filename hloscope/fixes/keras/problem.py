@@ -121,9 +121,9 @@ class KerasProblem:
         if rung and self._step.framework == JAX:
             # On JAX, a side effect shows only when the region around it is traced.
             refusals: list[NotRecomputed] = []
-            with hooked(sites.hooks(kept), refusals.append), self._step.step() as step:
-                with contextlib.suppress(Exception):  # Compiling the rung fails too, and the search reports that.
-                    step.lower_for(self._task.target)
+            # If tracing fails, so does compiling the rung, and the search reports that.
+            with hooked(sites.hooks(kept), refusals.append), self._step.step() as step, contextlib.suppress(Exception):
+                step.lower_for(self._task.target)
             self.notes += map(str, refusals)
             refused = {refusal.hook for refusal in refusals}
             rung = [edit for edit in rung if refused.isdisjoint(sites.hooks([edit]))]

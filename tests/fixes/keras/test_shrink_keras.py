@@ -100,6 +100,7 @@ def state_of(model):
     return [*model.variables, *model.optimizer.variables, *model.metrics_variables]
 
 
+@pytest.mark.slow
 def test_a_flat_model_is_cut_into_runs_and_neither_the_search_nor_verify_changes_it(shrunk_flat):
     model, shrunk, earlier = shrunk_flat
     assert shrunk.fits and shrunk.after.allocated_bytes < 0.8 * shrunk.before.allocated_bytes
@@ -108,6 +109,7 @@ def test_a_flat_model_is_cut_into_runs_and_neither_the_search_nor_verify_changes
     assert_same(earlier, values(state_of(model)), atol=0)
 
 
+@pytest.mark.slow
 def test_the_edits_hold_inside_applied_and_the_model_is_as_it_was_after_an_error(shrunk_flat, tmp_path):
     model, shrunk, earlier = shrunk_flat
     cached, attributes = model.train_function, [set(vars(layer)) for layer in (model, *model.layers)]
@@ -134,6 +136,7 @@ def recurrent():
     return keras.Sequential([keras.Input((64, 4)), layers.GRU(16, dropout=0.3)])
 
 
+@pytest.mark.slow
 def test_a_gru_is_recomputed_step_by_step_and_its_code_gives_the_same_program():
     x, y = RNG.random((128, 64, 4), "float32"), RNG.random((128, 16), "float32")
     shrunk = hloscope.shrink(compiled(recurrent), x, y, budget="2MiB")
@@ -193,6 +196,12 @@ def test_a_pure_callback_runs_once():
     assert calls == [1]
 
 
+@pytest.mark.skipif(not ON_JAX, reason="it is about versions of JAX")
+def test_a_pure_callback_is_also_found_in_the_way_that_an_older_jax_needs(monkeypatch):
+    monkeypatch.setattr(regions.backend(), "OLDEST_JAX", (999,))
+    test_a_pure_callback_runs_once()
+
+
 def verified(model, x, y):
     """With every layer recomputed."""
     return EditedModel(model, [Hook(layer) for layer in model.layers]).verify((x, y), {})
@@ -232,6 +241,7 @@ def embedding():
 TOKENS = RNG.integers(5, size=(8, 16), dtype="int32")
 
 
+@pytest.mark.slow
 def test_an_embedding_is_trained_as_before():
     """Adam squares each slice of a sparse gradient before it sums those of a repeated token."""
     plain, model = embedding(), embedding()
@@ -294,11 +304,11 @@ def test_recompute_takes_only_layers_and_runs_only_of_models():
 
 
 @pytest.mark.skipif(ON_JAX, reason="this is that process")
+@pytest.mark.slow
 def test_all_of_this_on_jax():
     # Keras would import TensorFlow, which takes longer than the tests.
-    files = [__file__, __file__.replace(".py", "_properties.py")]
     imports = "import sys, pytest; sys.modules['tensorflow'] = None; import keras; del sys.modules['tensorflow']"
-    script = f"{imports}; sys.exit(pytest.main(['-q', '--tb=short', *{files!r}]))"
+    script = f"{imports}; sys.exit(pytest.main(['-q', '--tb=short', '-m', '', {os.path.dirname(__file__)!r}]))"
     environment = os.environ | {"KERAS_BACKEND": "jax"}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr

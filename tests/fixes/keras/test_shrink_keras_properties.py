@@ -13,6 +13,7 @@ from training import assert_trained_alike, seeds, values
 @pytest.mark.filterwarnings("ignore:Gradients do not exist for variables")
 @pytest.mark.filterwarnings("ignore:`build..` was called on layer")
 @pytest.mark.parametrize("seed", seeds(3))
+@pytest.mark.slow
 def test_no_edit_changes_how_a_random_model_trains(seed):
     (plain, is_mixed), (edited, _) = random_model(seed), random_model(seed)
     edit_at_random(edited, seed)

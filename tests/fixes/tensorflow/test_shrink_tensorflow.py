@@ -11,7 +11,7 @@ import hloscope
 from hloscope.fixes.tensorflow import internals, reads
 from hloscope.fixes.tensorflow.changes import change_for
 from hloscope.fixes.tensorflow.edited import EditedFunction
-from hloscope.fixes.tensorflow.regions import Kind, Level, Site
+from hloscope.fixes.tensorflow.sites import Kind, Level, Site
 from hloscope.fixes.tensorflow.tracing import rewritten
 
 RANDOM = numpy.random.default_rng(0)
@@ -34,9 +34,9 @@ def assert_close(found, wanted):
 
 def levels_for(function, *args):
     """The strongest edit of every conditional and loop."""
-    regions = []
-    tf.function(rewritten(function, {}, regions)).get_concrete_function(*args)
-    return {region.site: Level.IN_GROUPS if region.site.kind is Kind.LOOP else Level.RECOMPUTED for region in regions}
+    flows = []
+    tf.function(rewritten(function, {}, flows)).get_concrete_function(*args)
+    return {flow.site: Level.IN_GROUPS if flow.site.kind is Kind.LOOP else Level.RECOMPUTED for flow in flows}
 
 
 def recomputes(function, *args):
@@ -66,6 +66,7 @@ def trained():
     return trainer, trainer.w.numpy(), hloscope.shrink(trainer.step, X, USE)
 
 
+@pytest.mark.slow
 def test_an_autograph_if_is_recomputed(trained):
     trainer, start, shrunk = trained
     assert shrunk.after.allocated_bytes < shrunk.before.allocated_bytes / 2
@@ -76,6 +77,7 @@ def test_an_autograph_if_is_recomputed(trained):
     assert numpy.array_equal(trainer.w, start)
 
 
+@pytest.mark.slow
 def test_the_result_trains_at_another_shape_with_the_users_options(trained):
     trainer, start, shrunk = trained
     wanted = trainer.step(X[:5], USE, rate=2.0), trainer.w.numpy()
@@ -87,6 +89,7 @@ def test_the_result_trains_at_another_shape_with_the_users_options(trained):
     assert recomputes(tf.function(shrunk.function), X[:7], USE) and not recomputes(trainer.step, X[:5], USE)
 
 
+@pytest.mark.slow
 def test_a_bounded_loop_runs_in_groups_only_if_the_budget_needs_it():
     w, n = weight(), tf.Variable(11)
 
@@ -103,6 +106,7 @@ def test_a_bounded_loop_runs_in_groups_only_if_the_budget_needs_it():
     assert enough.fits and enough.edits[-1].kind == "recompute_loop"
 
 
+@pytest.mark.slow
 def test_a_random_op_or_a_write_is_not_recomputed_and_the_notes_say_why():
     w, calls = weight(), tf.Variable(0.0)
 
@@ -296,9 +300,9 @@ def test_nothing_stays_patched_after_an_error():
     assert hooked() == before
 
 
-@pytest.mark.parametrize("kind, level", [(Kind.CONDITIONAL, Level.RECOMPUTED), (Kind.LOOP, 2), (Kind.LOOP, 3)])
-def test_an_edits_code_gives_the_same_gradient(kind, level):
-    w, code = weight(), change_for([Site(kind, None)], Level(level)).code
+@pytest.mark.parametrize("kind", ["recompute_cond", "recompute_loop", "recompute_loop_groups"])
+def test_an_edits_code_gives_the_same_gradient(kind):
+    w, code = weight(), change_for(kind, [Site(Kind.LOOP, None)]).code
     names = {"tf": tf, "variables": [w], "bound": 7, "cond": lambda i, x: i < 5, "body": lambda x, w: tf.sin(x @ w)}
     names |= {"true_fn": lambda x: heavy(x, w), "false_fn": lambda x: x}
 
@@ -310,6 +314,6 @@ def test_an_edits_code_gives_the_same_gradient(kind, level):
 
     with tf.GradientTape() as tape:
         x = X[:4]
-        for _ in range(5 if kind is Kind.LOOP else 3):
+        for _ in range(3 if kind == "recompute_cond" else 5):
             x = tf.sin(x @ w)
     assert_close(step(X[:4], USE[0]), tape.gradient(x, w))

@@ -11,8 +11,9 @@ import pytest
 import tensorflow as tf
 from training import assert_trained_alike, seeds, values
 
-from hloscope.fixes.tensorflow.regions import Level, Site
-from hloscope.fixes.tensorflow.tracing import _Editor, rewritten
+from hloscope.fixes.tensorflow import tracing
+from hloscope.fixes.tensorflow.sites import Level, Site
+from hloscope.fixes.tensorflow.tracing import rewritten
 from hloscope.model.hlo import Source
 
 ROWS = 4
@@ -111,10 +112,11 @@ class RandomLevels(dict):
 
 
 @pytest.mark.parametrize("seed", seeds(2, 11))
+@pytest.mark.slow
 def test_no_edit_changes_how_a_random_step_trains(seed, monkeypatch):
     plain, edited = Program(seed), Program(seed)
-    numbers, levels, regions = iter(range(10**6)), RandomLevels(seed), []
-    monkeypatch.setattr(_Editor, "_site", staticmethod(lambda kind: Site(kind, Source("step", next(numbers)))))
+    numbers, levels, flows = iter(range(10**6)), RandomLevels(seed), []
+    monkeypatch.setattr(tracing, "_users_line", lambda kind: (Site(kind, Source("step", next(numbers))), "step"))
     batches = tf.unstack(numpy.random.default_rng(seed).normal(size=(3, ROWS, ROWS)).astype("float32"))
     starts, options = values(plain.variables), {"jit_compile": plain.is_compiled, "autograph": False}
     try:
@@ -123,8 +125,8 @@ def test_no_edit_changes_how_a_random_step_trains(seed, monkeypatch):
         assert "resource" in str(error).lower()
         pytest.skip("TensorFlow refuses the original, in which a conditional hands out a resource")
     step = tf.function(edited.step, autograph=False)
-    tf.function(rewritten(step, {}, regions)).get_concrete_function(batches[0])
-    if any(region.side_effects for region in regions):  # as in the search, such a loop is not grouped
+    tf.function(rewritten(step, {}, flows)).get_concrete_function(batches[0])
+    if any(flow.side_effects for flow in flows):  # as in the search, such a loop is not grouped
         levels.get = lambda site, default: min(RandomLevels.get(levels, site, default), Level.RECOMPUTED)
     found = list(map(tf.function(rewritten(step, levels), **options), batches))
     numpy.testing.assert_allclose(found, wanted, rtol=1e-3, atol=1e-5)
