@@ -59,8 +59,8 @@ def compare(
     kinds = {**wanted.kinds, **found.kinds}
     differences = [largest_difference(wanted.kinds.get(kind, {}), found.kinds.get(kind, {})) for kind in kinds]
     for name in (name for name in wanted.trained if name in found.trained):
-        updates = _updates(wanted.trained[name], found.trained[name])
-        differences.append(largest_difference(*({f"update of {name}": each} for each in updates)))
+        old, new = _updates(wanted.trained[name], found.trained[name])
+        differences.append(largest_difference({f"update of {name}": old}, {f"update of {name}": new}))
     return Verification(*max(differences, key=lambda each: each[0]), wanted.seconds, found.seconds)
 
 

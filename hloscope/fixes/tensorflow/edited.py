@@ -84,7 +84,8 @@ class EditedFunction(Edited):
         for name, update in updates.items():
             is_apart = numpy.nextafter(wanted[name], found[name]) != found[name]
             if _norm((update - new_updates[name]) * is_apart) > _MARGIN * _norm(update - nudged[name]):
-                differences.append(largest_difference(*({f"update of {name}": x} for x in (update, new_updates[name]))))
+                key = f"update of {name}"
+                differences.append(largest_difference({key: update}, {key: new_updates[name]}))
         return Verification(*max(differences, key=lambda each: each[0]), seconds(before), seconds(after))
 
     def _traced(self, levels: Levels, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
