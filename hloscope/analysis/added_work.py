@@ -8,7 +8,7 @@ from hloscope.model.devices import Device, device_named, find_device
 from hloscope.model.dump import Dump
 
 _STAND_INS = {"cpu": "cpu", "tpu": "tpu-v5e", "gpu": "h100"}
-"""By backend, for a device that is not in the table. A ratio of two times depends little on which card it is."""
+"""These stand in for a device that is not in the table. A ratio of two times depends little on the card."""
 
 
 def timing_device(dump: Dump) -> Device:
@@ -17,7 +17,7 @@ def timing_device(dump: Dump) -> Device:
 
 
 def estimated_seconds(explanation: Explanation, device: Device) -> float | None:
-    """Of one call. None if a loop's trips are unknown, since its share of the time is then unknown too."""
+    """Estimates one call. Gives None if a loop's trips are unknown, since its share of the time is then unknown too."""
     schedule = explanation.timeline.schedule
     owners = (regions[0].owner for regions in schedule.regions.values())
     if any(owner.opcode == "while" and schedule.trips(owner) is None for owner in owners):
@@ -26,5 +26,5 @@ def estimated_seconds(explanation: Explanation, device: Device) -> float | None:
 
 
 def added_work(before_seconds: float | None, after_seconds: float | None) -> float | None:
-    """As a share of the original's time. It is negative if the edit saves memory traffic."""
+    """Gives the added time as a share of the original's. It is negative if the edit saves memory traffic."""
     return after_seconds / before_seconds - 1 if before_seconds and after_seconds is not None else None

@@ -22,7 +22,7 @@ class Edit:
     summary: str
     sources: tuple[Source, ...]
     saving_bytes: int
-    """The compiled program before this edit, less the one after it."""
+    """The saving is the compiled size before this edit, less the size after it."""
     code: str
     """The same change in the user's library."""
     is_share: bool = False
@@ -36,7 +36,7 @@ class Point:
     changes: tuple[Change, ...]
     allocated_bytes: int
     added_work: float | None
-    """An estimate, as a share of the original's time."""
+    """The added work is an estimate, given as a share of the original's time."""
     is_chosen: bool
     parent: int | None
     """The position of the candidate with the most changes to which this one only adds."""
@@ -73,7 +73,7 @@ class Account:
 
     @property
     def fits(self) -> bool | None:
-        """None if what is counted fits, but the program needs more than that."""
+        """Says whether the budget is met, or None if what is counted fits but the program needs more than that."""
         return True if self.budget_bytes is None else fits_budget(self.after, self.budget_bytes)
 
     @property
@@ -99,12 +99,12 @@ class Account:
 
     @property
     def device(self) -> Device:
-        """What the added work is estimated for."""
+        """This is the device for which the added work is estimated."""
         return timing_device(self.before.dump)
 
     @cached_property
     def frontier(self) -> list[Point]:
-        """In the order of compilation, the program as it is first."""
+        """Lists the candidates in the order of compilation, starting with the program as it is."""
         compiled = self.outcome.compiled
         seconds = [estimated_seconds(candidate.explanation, self.device) for candidate in compiled]
         return [

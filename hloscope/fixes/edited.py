@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 class Edited(ABC):
     function: Callable[..., Any] | None = None
-    """Not yet compiled. None for a Keras model."""
+    """The edited function is not yet compiled. A Keras model has none."""
     jit_options: Mapping[str, Any] = {}
 
     def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:

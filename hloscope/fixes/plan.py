@@ -6,11 +6,12 @@ Each framework's side decides what its sites and parameters are. docs/formats.md
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -55,7 +56,7 @@ class PlannedEdit:
             f"site {json.dumps(self.site):.300}. {_PLAN_AGAIN}"
         )
 
-    @cached_property
+    @functools.cached_property
     def _text(self) -> str:
         return json.dumps([self.kind, self.site, self.parameters], sort_keys=True)
 
@@ -82,6 +83,12 @@ class Plan:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON."""
         write_atomically(path, plans_text([self]))
+
+
+@functools.lru_cache(maxsize=4096)
+def line_digest(line: str) -> str:
+    """A site holds this in place of its line's number, which changes when other lines move, or its code."""
+    return hashlib.blake2b("".join(line.split()).encode(), digest_size=4).hexdigest()
 
 
 def plans_text(plans: Sequence[Plan]) -> str:

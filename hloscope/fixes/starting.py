@@ -79,7 +79,7 @@ def _check_schedule(explanation: Explanation) -> None:
 
 
 def _check_jax_version() -> None:
-    """Before the rewrites are imported, since they use names that older versions lack."""
+    """This must run before the rewrites are imported, since they use names that older versions lack."""
     import jax
 
     if jax.__version_info__ < OLDEST_JAX:

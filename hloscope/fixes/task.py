@@ -17,7 +17,7 @@ from hloscope.runtime.subject import FunctionSubject
 @dataclass(frozen=True)
 class Task:
     function: Any
-    """Or a Keras model."""
+    """The function may also be a Keras model."""
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     target: Target | None

@@ -15,7 +15,7 @@ _ROUNDING = 1e-3
 _UNREPEATABLE = 0.25
 """A result that moves by this share of itself when the arguments are nudged holds no information."""
 NUDGE = 1 + 2.0**-7
-"""A factor that changes every rounding down to bfloat16, and hardly changes a true result."""
+"""This factor changes every rounding down to bfloat16, and hardly changes a true result."""
 _FAR_LARGER = 1e3
 """Entries that are this much larger than the typical differing one, such as masked logits, are compared apart."""
 _MOST_RUNS = 5
@@ -27,9 +27,9 @@ class Verification:
     """What `Shrunk.verify` measured."""
 
     difference: float
-    """The largest over all results and updates: the norm of the difference, over the norm of the original's."""
+    """This is the norm of a difference over the norm of the original, for the result or update where it is largest."""
     where: str | None
-    """The result that differs most. None if all are equal."""
+    """This names the result that differs most, and is None if all are equal."""
     before_seconds: float
     after_seconds: float
 
@@ -66,7 +66,7 @@ def largest_difference(
 
 
 def updated_arguments(arguments: Mapping[str, Any], results: Mapping[str, Any]) -> dict[str, str]:
-    """For each result that lies close to an argument, as new weights do to the old, the name of that argument.
+    """Names the argument that each result lies close to, if any, as new weights do to the old.
 
     A wrong update is lost in the size of such a result, so the change from the argument must be compared as well.
     """
@@ -90,7 +90,7 @@ def update_of(before: Any, after: Any) -> Any:
 
 
 def _sample(array: Any) -> Any:
-    """About a thousand finite entries from all over the array, halved so that differences cannot overflow."""
+    """Takes about a thousand finite entries from all over the array, halved so that differences cannot overflow."""
     return numpy.nan_to_num(_widened(array.ravel()[:: 1 + array.size // 1000])) / 2
 
 
@@ -128,7 +128,7 @@ def _norm(array: Any) -> float:
 
 
 def seconds_a_call(prepare: Callable[[], Callable[[], object]]) -> float:
-    """The least of a few runs, of a program that is compiled already.
+    """Gives the shortest of a few runs of a program that is compiled already.
 
     `prepare` does what must not be timed, such as copying donated arguments. What it returns runs the program, and
     waits for the device.

@@ -73,7 +73,7 @@ class TimeModel:
         return traffic_seconds(self._device, size_bytes)
 
     def of_offloading(self, size_bytes: int) -> float | None:
-        """There and back, with none of it hidden behind other work."""
+        """Gives the time to copy to the host and back, with none of it hidden behind other work."""
         link = self._device.host_gb_per_second
         return 2 * size_bytes / (link * 1e9 * _LINK_EFFICIENCY) if link else None
 

@@ -76,7 +76,7 @@ def saving(account: Account, edit: Edit) -> str:
 
 
 def places(edit: Edit, source_text: SourceText | None) -> list[tuple[str, str]]:
-    """Each line of the edit, with its code if the file is at hand."""
+    """Gives each line of the edit, with its code if the file is at hand."""
     quoted = ((source, source_text.quote(source) if source_text else None) for source in edit.sources)
     return [(printable(source.short), printable(code or "")[:_CODE_WIDTH]) for source, code in quoted]
 
@@ -99,7 +99,7 @@ def wants_remainder(account: Account) -> bool:
 
 
 def remainder(account: Account) -> Iterator[str]:
-    """What the smallest program holds, and what stands in the way that no finding says."""
+    """Says what the smallest program holds, and what stands in the way that no finding says."""
     after = account.after
     if roles := verdicts.chief_roles(after):
         yield f"It is {roles}."

@@ -72,7 +72,7 @@ class EditedFunction(Edited):
         return Verification(difference, where, before_seconds, after_seconds)
 
     def _refs_and_effects(self, change: Change, arguments: _Arguments) -> tuple[list[Any], Counter[str]]:
-        """The refs that the changed function closes over, and its effects by primitive. Only a trace shows them."""
+        """Traces the changed function, to find the refs that it closes over and to count its effects by primitive."""
         refs: dict[int, Any] = {}
         effects: Counter[str] = Counter()
 
@@ -93,7 +93,7 @@ class _Run:
     before: dict[str, Any]
     after: dict[str, Any]
     shardings: dict[str, tuple[Any, int]]
-    """With the rank of each result."""
+    """Each result's sharding comes with its rank."""
 
     def with_changes(self, updated: Mapping[str, str]) -> dict[str, Any]:
         pairs = ((name, self.before[argument], self.after.get(name)) for name, argument in updated.items())
@@ -129,7 +129,7 @@ def _run_once(function: Any, arguments: _Arguments, refs: list[Any]) -> _Run:
 
 
 def _measured(name: str, function: Any, arguments: _Arguments, refs: list[Any]) -> tuple[_Run, float]:
-    """One call, and the seconds that a call takes."""
+    """Makes one call, and then measures the seconds that a call takes."""
     try:
         run = _run_once(function, arguments, refs)
         with _restoring(refs):
@@ -144,7 +144,7 @@ def _measured(name: str, function: Any, arguments: _Arguments, refs: list[Any]) 
 
 
 def _prepared(function: Any, arguments: _Arguments) -> Callable[[], dict[str, Any]]:
-    """A call on copies, which gives its results and state by name. A library's function may hold arrays itself."""
+    """Prepares a call on copies, which names its results and state. A library's function may hold arrays too."""
     given = jax.tree.map(_copied, (function, nnx.held_arguments(function), *arguments), is_leaf=nnx.is_state)
     own, held, args, kwargs = nnx.with_own_state(given, _copied)
     own, stateful = nnx.with_held_arguments(own, held), _stateful({"bound": held, "args": args, "kwargs": kwargs})
@@ -161,7 +161,7 @@ def _prepared(function: Any, arguments: _Arguments) -> Callable[[], dict[str, An
 
 
 def _stateful(trees: Mapping[str, Any]) -> dict[str, Any]:
-    """What a call may update in place."""
+    """Finds what a call may update in place."""
     named = (pair for root, tree in trees.items() for pair in _named(root, tree, is_leaf=nnx.is_state).items())
     return {name: item for name, item in named if nnx.is_state(item) or isinstance(item, jax.Ref)}
 

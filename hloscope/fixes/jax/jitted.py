@@ -30,11 +30,11 @@ _PLAIN_OPTIONS = ("static_argnums", "static_argnames", "donate_argnums", "donate
 @dataclass(frozen=True)
 class Step:
     given: Any
-    """As the user passed it."""
+    """This is the function as the user passed it."""
     jitted: Any
-    """As its library would jit it. It takes the bound arguments too."""
+    """This is the function as its library would jit it. It takes the bound arguments too."""
     bound: Call
-    """What a partial function or a method passes before the caller's arguments."""
+    """This holds what a partial function or a method passes before the caller's arguments."""
     _shardings: KnownShardings = field(default_factory=dict)
 
     @property
@@ -46,7 +46,7 @@ class Step:
 
     @property
     def can_be_changed(self) -> bool:
-        """Not so for what is compiled in a way of its own, as by `jax.pmap`."""
+        """A function that is compiled in a way of its own, as by `jax.pmap`, cannot be changed."""
         return self._heart is not None
 
     @property
@@ -57,12 +57,12 @@ class Step:
         return (*self.bound.args, *args), {**self.bound.kwargs, **kwargs}
 
     def jitted_with(self, change: Change, xla: Mapping[str, object]) -> Any:
-        """Like `jitted`, with its pure function changed and compiler options added."""
+        """Gives a copy of `jitted` whose pure function is changed, and which has more compiler options."""
         options = _with_xla(self.own_options, xla)
         return _exchanged(self.jitted, lambda pure: jax.jit(change(pure), **options))
 
     def placed_with(self, change: Change, xla: Mapping[str, object]) -> Any:
-        """Like `jitted_with`, for an outermost call, whose results must also be sharded as the original's are."""
+        """Does what `jitted_with` does, and also shards the results as the original's. It suits an outermost call."""
         options = _with_xla(self.own_options, xla)
 
         def jit(pure: Callable[..., Any]) -> Any:
@@ -72,7 +72,7 @@ class Step:
         return _exchanged(self.jitted, jit)
 
     def function_with(self, change: Change) -> Callable[..., Any]:
-        """Takes the caller's arguments, and is not jitted."""
+        """Gives the changed function without a jit. It takes the caller's arguments."""
         inner = _exchanged(self.jitted, change)
 
         @functools.wraps(self.given, updated=())
@@ -86,7 +86,7 @@ class Step:
         return function
 
     def jit_options_with(self, xla: Mapping[str, object]) -> dict[str, Any]:
-        """For `function_with`. A library's other options speak of its pure function's arguments, not the caller's."""
+        """Gives the options for `function_with`. Most of a library's speak of its own arguments, and are left out."""
         options = self.own_options
         if isinstance(self.jitted, _JAX_JIT):
             inferred = next(iter(self._shardings.values()), None)  # for the arguments that were shrunk
@@ -143,7 +143,7 @@ def _is_stated(sharding: Any) -> bool:
 
 
 def _after_binding(options: dict[str, Any], bound: Call) -> dict[str, Any]:
-    """The options that still apply once some arguments are bound, by the positions that are left."""
+    """Gives the options that still apply once some arguments are bound, by the positions that are left."""
     count, left, parameters = len(bound.args), dict(options), _signature(bound).parameters
     kinds = [parameter.kind for parameter in parameters.values()]
     positional = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)

@@ -60,7 +60,7 @@ class PlacedJit:
 
 
 def _kind_of_call(args: tuple[Any, ...], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> Hashable:
-    """Everything that could make the compiler shard the results in another way."""
+    """The key holds everything that could make the compiler shard the results in another way."""
     positions = {at % len(args) for at in options.get("static_argnums", ()) if -len(args) <= at < len(args)}
     static = positions | set(options.get("static_argnames", ()))
     given: dict[object, Any] = dict([*enumerate(args), *kwargs.items()])
@@ -77,7 +77,7 @@ def _kind_of_call(args: tuple[Any, ...], kwargs: Mapping[str, Any], options: Map
 def _result_shardings(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], options: Mapping[str, Any]
 ) -> Any:
-    """None if there is nothing to infer, because the program runs on one device or its jit states every sharding."""
+    """Gives None if nothing is inferred, because the program has one device or its jit states every sharding."""
     if None not in jax.tree.leaves(options.get("out_shardings"), is_leaf=lambda leaf: leaf is None):
         return None
     if jax.device_count() == 1 and not is_lowering_for_target():
@@ -93,7 +93,7 @@ def _result_shardings(
 
 
 def _propagated(lowered: Any, mesh: Any) -> Any:
-    """For a target, whose compiler runs in a child process. Shardy's propagation gives the same without compiling."""
+    """A target's compiler runs in a child process, so for a plan Shardy's propagation stands in for it."""
     module = lowered.compiler_ir()
     with module.context:
         module = module.operation.clone()

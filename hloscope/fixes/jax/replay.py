@@ -20,7 +20,7 @@ from hloscope.fixes.jax.ir.tracing import block_of
 from hloscope.model.errors import HloscopeError
 
 _EFFECTS_IN_A_RULE = {"DebugEffect", "OrderedDebugEffect", "NamedAxisEffect"}
-"""JAX allows no others inside a function with a derivative rule of its own."""
+"""JAX allows no other effects inside a function with a derivative rule of its own."""
 
 
 def rewriting(function: Callable[..., Any], rewrite: Callable[[Block], Block]) -> Callable[..., Any]:
@@ -99,7 +99,7 @@ def _refusing_derivatives(values: Sequence[Any]) -> list[Any]:
 
 
 def is_differentiating() -> bool:
-    """Whether the caller is under `grad` or `jvp`, with at most `vmap` in between."""
+    """Says whether the caller is under `grad` or `jvp`, with at most `vmap` in between."""
     trace = core.find_top_trace(())
     while type(trace).__name__ == "BatchTrace":
         trace = trace.parent_trace

@@ -6,12 +6,11 @@ the line's text, and an ordinal among the function's lines that read the same. N
 
 from __future__ import annotations
 
-import hashlib
 import linecache
 from collections import Counter
 from collections.abc import Sequence
 
-from hloscope.fixes.plan import PlanError, PlannedEdit
+from hloscope.fixes.plan import PlanError, PlannedEdit, line_digest
 from hloscope.fixes.tensorflow.effects import is_random
 from hloscope.fixes.tensorflow.sites import ControlFlow, Kind, Level, Site
 
@@ -34,8 +33,7 @@ class Sites:
         for flow in traced:
             if flow.site not in self._labels:
                 kind, source = flow.site
-                text = "".join(linecache.getline(source.file, source.line).split()) if source else ""
-                digest = hashlib.blake2b(text.encode(), digest_size=4).hexdigest()
+                digest = line_digest(linecache.getline(source.file, source.line) if source else "")
                 key = kind, flow.function, digest
                 self._labels[flow.site] = {"function": flow.function, "line": digest, "ordinal": counts[key]}
                 counts[key] += 1

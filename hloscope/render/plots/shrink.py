@@ -78,7 +78,7 @@ def _draw_points(axes: Any, points: list[Point], places: list[Place]) -> None:
 
 
 def _number(axes: Any, places: list[Place]) -> None:
-    """With the rows of `frontier`."""
+    """Numbers the points as the rows of `frontier` are numbered."""
     (left, right), height = axes.get_xlim(), axes.get_ylim()[1]
     cells = defaultdict(list)
     for number, (x, y) in enumerate(places):

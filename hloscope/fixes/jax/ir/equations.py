@@ -31,7 +31,7 @@ def _declares_effects(equation: Any) -> bool:
 
 
 def effects_in(equation: Any) -> Iterator[str]:
-    """The name of each primitive, at any depth, that must run just as often as it does.
+    """Yields the name of each primitive, at any depth, that must run just as often as it does.
 
     JAX takes `pure_callback` and `rng_uniform` for pure. But the first runs the user's Python, and the second draws
     other numbers each time.

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import linecache
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
 from hloscope.fixes.jax.ir.program import Block, Label, Op
-from hloscope.fixes.plan import PlannedEdit
+from hloscope.fixes.plan import PlannedEdit, line_digest
 from hloscope.frameworks.locator import is_library
 
 
@@ -20,7 +18,7 @@ def labelled(block: Block) -> Block:
     def label(op: Op) -> Op:
         frame = next((frame for frame in op.site.frames if not is_library(frame.file_name)), None)
         line = linecache.getline(frame.file_name, frame.line_num) if frame else ""
-        key = (frame.function_name.rpartition(".")[2] if frame else "", _digest(line), op.site.name_stack, op.name)
+        key = (frame.function_name.rpartition(".")[2] if frame else "", line_digest(line), op.site.name_stack, op.name)
         counts[key] += 1
         return replace(op, site=replace(op.site, label=Label(*key, counts[key] - 1)))
 
@@ -41,8 +39,3 @@ def label_in(block: Block, edit: PlannedEdit, site: object = None) -> Label:
     if not all(isinstance(part, (str, int)) for part in label) or label not in block.labels:
         raise edit.without_site()
     return label
-
-
-@functools.lru_cache(maxsize=4096)
-def _digest(line: str) -> str:
-    return hashlib.blake2b("".join(line.split()).encode(), digest_size=4).hexdigest()

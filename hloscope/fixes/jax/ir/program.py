@@ -43,7 +43,7 @@ class Value:
 
     @property
     def is_array(self) -> bool:
-        """Not a ref or a token, which must pass through no barrier and no loop state."""
+        """A ref or a token is no array, and must pass through no barrier and no loop state."""
         return isinstance(self.aval, jax.core.ShapedArray)
 
     def twin(self) -> Value:
@@ -81,7 +81,7 @@ class Site:
     """The abstract mesh under which the op must be traced again."""
     is_backward: bool = False
     label: Label | None = None
-    """None until the program is labelled."""
+    """An op has no label until `labels.labelled` has seen the whole program."""
 
     def for_helper(self, primitive: str) -> Site:
         """Gives the site of an op that a rewrite adds on behalf of this one."""
@@ -93,7 +93,7 @@ class Site:
 
     @cached_property
     def frames(self) -> list[Any]:
-        """The call stack, innermost first and with JAX's own frames. Each has `file_name`, `line_num` and `function_name`."""
+        """Gives the call stack, innermost first. A frame has `file_name`, `line_num` and `function_name`."""
         frames = []
         for frame in self.info.traceback.frames if self.info.traceback else ():
             if is_own_call(frame.file_name):
@@ -140,12 +140,12 @@ class Op:
 
     @cached_property
     def has_effects(self) -> bool:
-        """Such an op is never repeated, dropped, or moved past another like it."""
+        """An op with effects is never repeated, dropped, or moved past another like it."""
         return any(op.has_effects for block in self.blocks for op in block.ops)
 
     @property
     def is_only_a_pattern(self) -> bool:
-        """XLA fuses such an op into its readers, and a barrier would force it to be stored."""
+        """XLA fuses a broadcast or an iota into its readers, and a barrier would force it to be stored."""
         return self.name in ("broadcast_in_dim", "iota")
 
     def reading(self: AnyOp, stand_ins: Mapping[Value, Value]) -> AnyOp:
@@ -153,7 +153,7 @@ class Op:
         return self if inputs == self.inputs else replace(self, inputs=inputs)
 
     def again(self: AnyOp, stand_ins: dict[Value, Value]) -> AnyOp:
-        """A copy that reads the stand-ins and has results of its own, which it adds to them."""
+        """Gives a copy that reads the stand-ins and has results of its own, which it adds to them."""
         inputs = tuple(stand_ins.get(value, value) for value in self.inputs)
         copy = replace(self, inputs=inputs, outputs=tuple(value.twin() for value in self.outputs))
         stand_ins.update(zip(self.outputs, copy.outputs, strict=True))
@@ -200,7 +200,7 @@ class Cond(Op):
 
     branches: tuple[Block, ...]
     platforms: tuple[tuple[str, ...] | None, ...] | None = None
-    """For `lax.platform_dependent`, as inside `jnp.diag`: the platforms of each branch, or None for the default."""
+    """Under `lax.platform_dependent`, each branch has its platforms, or None if it is the default."""
 
     @property
     def blocks(self) -> tuple[Block, ...]:
@@ -362,7 +362,7 @@ class Block:
         return self.with_ops(reversed(kept))
 
     def everywhere(self) -> Iterator[Block]:
-        """This block and all that are nested in it."""
+        """Yields this block and all that are nested in it."""
         yield self
         for op in self.ops:
             for block in op.blocks:
@@ -380,7 +380,7 @@ def barrier(values: Iterable[Value], site: Site, stand_ins: dict[Value, Value]) 
 
 
 def spliced(block: Block, inputs: Sequence[Value], site: Site | None = None) -> tuple[list[Op], list[Value]]:
-    """Copies of a block's ops that read `inputs`, and the values that they give for its outputs."""
+    """Copies a block's ops so that they read `inputs`. Gives the copies, and their values for the block's outputs."""
     stand_ins = dict(zip(block.inputs, inputs, strict=True))
     ops = [op.again(stand_ins) for op in block.ops]
     if site:

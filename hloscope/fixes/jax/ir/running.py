@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import singledispatch
 from typing import Any
 
@@ -49,11 +50,12 @@ def _with_barriers_joined(ops: Sequence[Op]) -> list[Op]:
     joined: list[Op] = []
     for op in ops:
         last = joined[-1] if joined else None
-        is_same = isinstance(op, Barrier) and isinstance(last, Barrier) and op.group is last.group
-        if last and is_same and op.inputs[0] not in last.outputs:
-            joined[-1] = Barrier(last.inputs + op.inputs, last.outputs + op.outputs, op.site, vars(op)["group"])
-        else:
-            joined.append(op)
+        if isinstance(op, Barrier) and isinstance(last, Barrier) and op.group is last.group:
+            is_copy = op.inputs[0] in last.outputs  # a recomputed barrier may follow the one that it copies
+            if not is_copy:
+                joined[-1] = replace(op, inputs=last.inputs + op.inputs, outputs=last.outputs + op.outputs)
+                continue
+        joined.append(op)
     return joined
 
 

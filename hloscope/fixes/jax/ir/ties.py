@@ -16,7 +16,7 @@ _ORDERING = ("max", "min", "reduce_max", "reduce_min", "cummax", "cummin", "redu
 _MOVING = ("broadcast_in_dim", "reshape", "rev", "slice", "dynamic_slice", "squeeze", "transpose")
 _COPYING = ("convert_element_type", "stop_gradient")
 _MOST_STEPS = 6
-"""Between a value and its comparison. Under `vmap`, JAX's own rules take four."""
+"""At most this many ops lie between a value and its comparison. Under `vmap`, JAX's own rules take four."""
 
 
 def with_ties_joined(block: Block) -> Block:
@@ -34,7 +34,7 @@ def _joined(block: Block, comparison: Op) -> Op:
 
 
 def _picking(block: Block, shared: set[Value], others: set[Value]) -> list[Op]:
-    """In order, the ops that lead from what both sides share to each side."""
+    """Gives, in order, the ops that lead from what both sides share to each side."""
     reached, ops = set(shared), []
     for op in block.ops:
         if not others.isdisjoint(op.outputs) and _only_picks(op) and not reached.isdisjoint(op.inputs):
@@ -48,7 +48,7 @@ def _only_picks(op: Op) -> bool:
 
 
 def _taken_from(block: Block, value: Value) -> set[Value]:
-    """The value, and those of which its entries are exact copies."""
+    """Gives the value, and those of which its entries are exact copies."""
     found, latest = {value}, {value}
     for _ in range(_MOST_STEPS):
         makers = (block.makers[each] for each in latest if each in block.makers)

@@ -1,7 +1,7 @@
 """The axes of any op. Those of a loop or a conditional are found by following an axis through its bodies.
 
 Take a scan whose body is `h = tanh(h @ w)`. The rows of `h` lead through the product and the `tanh` back to the rows of
-`h`, so the scan can run on some rows at a time. The columns lead into a sum that `tanh` needs whole, so they are no axis.
+`h`, so the scan can run on some rows at a time. The columns lead into a sum that `tanh` needs whole, and are no axis.
 """
 
 from __future__ import annotations

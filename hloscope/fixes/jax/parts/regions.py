@@ -41,7 +41,7 @@ class Region:
         return {v: slot for op, axis in self.axes.items() for v, slot in zip(op.outputs, axis.outputs, strict=True)}
 
     def is_at_hand(self, op: Op, number: int) -> bool:
-        """Whether an op of the region can take this input in the same trip of the loop as makes it."""
+        """Says whether an op of the region can take this input in the same trip of the loop as makes it."""
         value = op.inputs[number]
         if op not in self.axes or value not in self.made:
             return False
@@ -65,7 +65,7 @@ class Region:
 
     @cached_property
     def whole(self) -> set[Value]:
-        """What the region makes and something needs in full."""
+        """These values are made by the region, and something needs them in full."""
         needed = self.made.keys() & set(self.block.outputs)
         for value in self.made:
             for op in self.block.readers.get(value, ()):
@@ -75,7 +75,7 @@ class Region:
 
     @cached_property
     def is_wide(self) -> bool:
-        """Whether the region makes most of what its block makes."""
+        """A wide region makes most of what its block makes."""
         return 2 * sum(value.size_bytes for value in self.made) > sum(value.size_bytes for value in self.block.makers)
 
     @cached_property

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from hloscope.analysis.added_work import timing_device
 from hloscope.analysis.explanation import Explanation
-from hloscope.fixes.jax.ir.program import Block, Cond, Label, Loop, Op, Scan, Value, While
+from hloscope.fixes.jax.ir.program import Block, Cond, Label, Loop, Op, Primitive, Scan, Value, While
 from hloscope.fixes.jax.ir.running import summing_type
 from hloscope.fixes.jax.parts.axes import ELEMENTWISE, REDUCTIONS
 from hloscope.memory.spans import series
@@ -41,6 +41,7 @@ _VIEWS = frozenset(
 _SLICES = frozenset(("slice", "dynamic_slice", "gather", "take", "split", "unstack"))
 _PATTERNS = frozenset(("broadcast_in_dim", "iota"))
 _FUSED = ELEMENTWISE | _SLICES | _PATTERNS | {"concatenate", "first", "joined", "pad", "rev", "stack", "tile", "widen"}
+_SLOW = frozenset(("exp", "log", "sqrt", "rsqrt", "div", "sin", "cos", "tanh", "pow", "xor", "logistic"))
 _UPDATES = frozenset(("dynamic_update_slice", "scatter", "scatter-add", "sort"))
 _FUSING = _FUSED | _VIEWS - {"barrier"} | REDUCTIONS.keys() | _UPDATES
 """These ops compute their operands as they go."""
@@ -125,7 +126,8 @@ class Forecaster:
             if op.name in _VIEWS or (op.name in _FUSED and not self._is_stored(op, block, read, sizes, demanded)):
                 sources.update(dict.fromkeys(op.outputs, read))
                 traffic.update(dict.fromkeys(op.outputs, read_bytes))
-                results |= set() if results.isdisjoint(op.outputs) else read
+                if not results.isdisjoint(op.outputs):
+                    results |= read
                 continue
             start = len(moments)
             for body, trips in self._bodies(op):
@@ -137,7 +139,7 @@ class Forecaster:
             replacing += [(value, read) for value in _may_overwrite(op)]
         last.update(dict.fromkeys(results, len(moments) - 1))
         for value, read in replacing:  # a result takes the buffer of an operand that nothing needs afterwards
-            ends = last[value] if value not in first else first[value]
+            ends = first[value]
             dying = (v for v in read if v in first and sizes[v] == sizes[value] and v not in results)
             if old := next((v for v in dying if ends <= last[v] <= ends + self._length(block.makers[value])), None):
                 last[old] = ends - 1
@@ -161,17 +163,11 @@ class Forecaster:
         if op.name in _PATTERNS or op.site.label not in self._spread:
             return False
         value, readers = op.outputs[0], block.readers.get(op.outputs[0], ())
-        if len(readers) > 1 and sum(sizes[each] for each in read) > 1.5 * sizes[value]:
-            return True  # computing it again for each reader would move more bytes than storing it
-        return (
-            len(readers) > 1
-            and all(each.size < value.size for each in read)
-            and op.name not in _SLICES
-            and self._is_dear(op)
-        )
-
-    def _is_dear(self, op: Op) -> bool:
-        return op.name in ("exp", "log", "sqrt", "rsqrt", "div", "sin", "cos", "tanh", "pow", "xor", "logistic")
+        if len(readers) < 2:
+            return False
+        # With several readers, XLA stores a value if computing it for each would move more bytes, or be slow.
+        is_made_from_less = all(each.size < value.size for each in read)
+        return sum(sizes[each] for each in read) > 1.5 * sizes[value] or (op.name in _SLOW and is_made_from_less)
 
     def _share(self, op: Op | None, value: Value) -> int:
         if self._devices == 1 or not value.is_array:
@@ -229,11 +225,10 @@ def _may_overwrite(op: Op) -> tuple[Value, ...]:
 
 
 def _products(op: Op) -> float:
-    if op.name == "dot_general":
-        (contracted, _), _ = vars(op)["equation"].params["dimension_numbers"]
+    if isinstance(op, Primitive) and op.name == "dot_general":
+        (contracted, _), _ = op.params["dimension_numbers"]
         return op.outputs[0].size * math.prod(op.inputs[0].shape[at] for at in contracted)
-    if op.name == "conv_general_dilated":
-        params = vars(op)["equation"].params
-        features = op.inputs[1].shape[params["dimension_numbers"].rhs_spec[0]]
-        return float(op.outputs[0].size * op.inputs[1].size / max(features, 1) / math.prod(params["lhs_dilation"]))
+    if isinstance(op, Primitive) and op.name == "conv_general_dilated":
+        features = op.inputs[1].shape[op.params["dimension_numbers"].rhs_spec[0]]
+        return float(op.outputs[0].size * op.inputs[1].size / max(features, 1) / math.prod(op.params["lhs_dilation"]))
     return 0

@@ -26,10 +26,10 @@ def why_buffers_remain(block: Block, explanation: Explanation, devices: int) -> 
         if buffer.is_temporary:
             shape = buffer.value.shape
             sizes[shape.text, math.prod(shape.dimensions), explanation.attribution.source(buffer)] += size_bytes
-    for (shape, count, source), size_bytes in sizes.most_common():
+    for (text, count, source), size_bytes in sizes.most_common():
         if size_bytes >= _LEAST_SHARE * timeline.allocated_bytes:
             where = f" from {source.short}" if source else ""
-            yield f"{format_bytes(size_bytes)} of {shape}{where} remain: {_reason(block, count, source, devices)}."
+            yield f"{format_bytes(size_bytes)} of {text}{where} remain: {_reason(block, count, source, devices)}."
 
 
 def _reason(program: Block, count: int, source: Source | None, devices: int) -> str:
@@ -56,9 +56,8 @@ def _reason(program: Block, count: int, source: Source | None, devices: int) -> 
     stops = [_stop(op, value, WIDE.region(block, value, at, devices)) for at in axes]
     if None in stops or not stops:
         return "smaller parts of it would not lower the peak by enough, since other values are then the largest"
-    return "; ".join(
-        f"along its axis of {value.shape[at]:,}, {stop}" for at, stop in zip(axes[:_MOST_AXES], stops, strict=False)
-    )
+    said = [f"along its axis of {value.shape[at]:,}, {stop}" for at, stop in zip(axes, stops, strict=True)]
+    return "; ".join(dict.fromkeys(said[:_MOST_AXES]))
 
 
 def _stop(maker: Op, value: Value, region: Region | None) -> str | None:
@@ -101,20 +100,18 @@ def _named(op: Op) -> str:
 
 def batch_that_fits(explanation: Explanation, budget_bytes: int) -> Iterator[str]:
     """Takes the first axis of the largest input for the batch."""
-    timeline = explanation.timeline
-    inputs = [b for b in timeline.residents if explanation.roles.of(b) is Role.INPUTS and b.value.shape.dimensions]
+    timeline, roles = explanation.timeline, explanation.roles
+    arrays = [buffer for buffer in timeline.residents if buffer.value.shape.dimensions]
+    data = [buffer for buffer in arrays if roles and roles.of(buffer) in (Role.INPUTS, Role.OUTPUTS)]
+    inputs = [buffer for buffer in data if buffer.allocation.parameter is not None]
     if not inputs:
         return
     batch = max(inputs, key=lambda buffer: buffer.size_bytes).value.shape.dimensions[0]
-    growing = (
-        b
-        for b in timeline.residents
-        if b.value.shape.dimensions[:1] == (batch,) and explanation.roles.of(b) in (Role.INPUTS, Role.OUTPUTS)
-    )
-    fixed_bytes = sum(buffer.size_bytes for buffer in timeline.residents) - sum(b.size_bytes for b in growing)
+    growing_bytes = sum(buffer.size_bytes for buffer in data if buffer.value.shape.dimensions[0] == batch)
+    fixed_bytes = sum(buffer.size_bytes for buffer in timeline.residents) - growing_bytes
     fitting = batch * (budget_bytes - fixed_bytes) // max(timeline.allocated_bytes - fixed_bytes, 1)
     if 0 < fitting < batch:
         yield (
-            f"With these edits, a batch of about {fitting:,} on each device would fit in place of {batch:,}. That is an "
-            "estimate, which takes the temporaries to grow with the first axis of the largest input."
+            f"With these edits, a batch of about {fitting:,} on each device would fit in place of {batch:,}. That is "
+            "an estimate, which takes the temporaries to grow with the first axis of the largest input."
         )

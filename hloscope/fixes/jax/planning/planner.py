@@ -28,7 +28,7 @@ _MOST_OPENINGS = 3
 _LONGEST_STRIDE = 8
 """One round aims at no less than this fraction of the peak, since what matters lower down is not yet in sight."""
 _FREE_SHARE = 0.005
-"""An option counts as adding at least this share of the time, so that of those that are nearly free the largest wins."""
+"""An option counts as adding at least this share of the time, so that among nearly free ones the largest wins."""
 
 _IMPOSSIBLE = Forecast([(1e9, 1 << 62)], [], [])
 

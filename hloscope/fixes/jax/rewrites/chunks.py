@@ -22,7 +22,6 @@ from hloscope.fixes.search import Change
 from hloscope.frameworks.libraries import LINEN, NNX
 from hloscope.model.units import counted
 
-
 _recent_region = functools.lru_cache(maxsize=16)(region_around)
 
 
@@ -180,17 +179,21 @@ def _apply(program: Block, edits: Edits) -> Applied:
     if min(result, position, chunks - 2, reach - 1, devices - 1) < 0:
         raise edits[0].damaged("has a parameter that is too small")
     extent = Extent(reach, edits[0].parameter("is_one_pass", bool))
-    wanted = {label_in(program, edit): edit for edit in edits}
+    wanted: dict[Label | None, PlannedEdit] = {label_in(program, edit): edit for edit in edits}
     done: list[Op] = []
+
+    def is_seed(op: Op) -> bool:
+        return op.site.label in wanted and result < len(op.outputs) and position < len(op.outputs[result].shape)
+
+    for label in wanted.keys() - {op.site.label for block in program.everywhere() for op in filter(is_seed, block.ops)}:
+        raise wanted[label].without_site()
 
     def chunked(block: Block) -> Block:
         """Works from the outside in, since a loop or a conditional may be taken into chunks as a whole."""
         if block.labels.isdisjoint(wanted):
             return block
         before, taken = set(block.ops), set[Op]()
-        for op in [op for op in block.ops if op.site.label in wanted]:
-            if result >= len(op.outputs) or position >= len(op.outputs[result].shape):
-                raise wanted[op.site.label].without_site()
+        for op in filter(is_seed, block.ops):
             if op in taken or op.outputs[result] not in block.makers:
                 continue
             # With other shapes the axis may be too short to split, and the value is then small.
@@ -212,7 +215,7 @@ def _describe(edits: Edits, block: Block, ops: Sequence[Op], library: str | None
     count, has_gradient = min(count, length), any(op.site.is_backward for op in ops)
     shape = seed.aval.str_short(short_dtypes=True)
     if edit.kind == "microbatch":
-        summary = f"Run the forward and backward pass in {count} microbatches along the axis of {length:,} in {shape}, and sum the gradients"
+        summary = f"Run the step in {count} microbatches along its axis of {length:,}, and sum the gradients"
     else:
         summary = f"Compute {shape} in {count} chunks along its axis of {length:,}"
         summary += ", with its gradient" if has_gradient else ""

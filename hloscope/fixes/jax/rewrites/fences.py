@@ -15,14 +15,14 @@ from hloscope.memory.spans import series
 from hloscope.model.units import counted
 
 _LEAST_DROP = 0.01
-"""Of the allocated bytes. A fence also stops useful fusion, so it stands only where that much has just been freed."""
+"""A fence also stops useful fusion, so it stands only where this share of the allocated bytes has just been freed."""
 _MOST_FENCES = 128
-"""Each lists every live value, which slows compiling."""
+"""Each fence lists every live value, which slows compiling."""
 _CODE = "result, shared_input = lax.optimization_barrier((result, shared_input))  # after each repetition of {place}"
 
 
 def _lifetimes(block: Block) -> dict[Value, tuple[int, int]]:
-    """The first and the last op after which each value is still needed."""
+    """Gives the first and the last op after which each value is still needed."""
     first = dict.fromkeys(block.inputs, 0)
     first |= {value: at for at, op in enumerate(block.ops) if not op.is_only_a_pattern for value in op.outputs}
     last = {value: at - 1 for at, op in enumerate(block.ops) for value in op.inputs}
@@ -31,7 +31,7 @@ def _lifetimes(block: Block) -> dict[Value, tuple[int, int]]:
 
 
 def _valleys(block: Block, least_drop_bytes: float) -> list[int]:
-    """The ops after which the live bytes have fallen, and are about to rise again."""
+    """Finds the ops after which the live bytes have fallen, and are about to rise again."""
     spans = (
         (first, last, value.size_bytes) for value, (first, last) in _lifetimes(block).items() if value in block.makers
     )

@@ -21,7 +21,7 @@ class ForwardPass:
 
     @cached_property
     def late(self) -> set[Op]:
-        """The backward pass, and what is made from its results."""
+        """These ops are the backward pass, and whatever is made from its results."""
         found: set[Op] = set()
         for op in self.block.ops:
             if op.site.is_backward or any(self.block.makers.get(value) in found for value in op.inputs):
@@ -38,7 +38,7 @@ class ForwardPass:
 
     @cached_property
     def last_read_at(self) -> dict[Value, int]:
-        """By the forward pass. An output is read at its end."""
+        """Says where the forward pass last reads each value. An output of the block is read at the end."""
         read = {value: at for at, op in enumerate(self.ops) for value in op.inputs}
         read |= dict.fromkeys(self.block.outputs, len(self.ops))
         return {value: read.get(value, at) for value, at in self.made_at.items()}
@@ -71,7 +71,7 @@ class ForwardPass:
 
 
 def _calls(op: Op) -> list[object]:
-    """Outermost first. The name scopes tell apart the layers that one line of a loop calls."""
+    """Lists an op's calls, outermost first. The name scopes tell apart the layers that one line of a loop calls."""
     frames = [f for f in reversed(op.site.frames) if not is_library(f.file_name) or is_layer_call(f.function_name)]
     return [*op.site.name_stack.split("/"), *((frame.file_name, frame.line_num) for frame in frames)]
 

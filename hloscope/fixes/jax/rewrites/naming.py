@@ -35,7 +35,7 @@ class Callee(NamedTuple):
 
 
 def repeated_callee(ops: Sequence[Op], forward_pass: Sequence[Op]) -> Callee | None:
-    """The innermost function that makes most of the ops' bytes. None if it runs once, as wrapping it saves nothing."""
+    """Finds the innermost function that makes most of the ops' bytes. One that runs once is not worth wrapping."""
     sizes: Counter[str] = Counter()
     for op in ops:
         sizes.update(dict.fromkeys((frame.function_name for frame in _frames(op)), _made_bytes(op)))
@@ -45,7 +45,7 @@ def repeated_callee(ops: Sequence[Op], forward_pass: Sequence[Op]) -> Callee | N
 
 
 def callee_of(constructs: Iterable[Op], otherwise: str) -> Callee:
-    """The function that the user gave to these loops or conditionals. Of several, the one that makes most bytes."""
+    """Finds the function that the user gave to these loops or conditionals. Of several, the largest maker wins."""
     sizes: Counter[str] = Counter()
     for construct in constructs:
         outside = set(_functions(construct))
@@ -56,12 +56,12 @@ def callee_of(constructs: Iterable[Op], otherwise: str) -> Callee:
 
 
 def _frames(op: Op) -> list[Any]:
-    """The user's, innermost first."""
+    """Gives the user's frames, innermost first."""
     return [frame for frame in op.site.frames if not is_library(frame.file_name)]
 
 
 def _functions(op: Op) -> list[str]:
-    """The user's, and a library's ready-made layers, such as a recurrent cell. Innermost first."""
+    """Names the user's functions and a library's ready-made layers, such as a recurrent cell, innermost first."""
     return [
         frame.function_name
         for frame in op.site.frames
@@ -87,7 +87,7 @@ def _is_called_again(name: str, ops: Sequence[Op]) -> bool:
 
 
 def _is_in_a_loop(file: str, line: int) -> bool:
-    """A loop of the line's own function, whose trips look just like calls in a trace."""
+    """The trips of a loop in the line's own function look just like calls in a trace, so the source must tell."""
     try:
         nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
     except SyntaxError:  # the file has changed since it was run

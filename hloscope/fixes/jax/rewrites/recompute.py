@@ -11,7 +11,7 @@ from hloscope.fixes.jax.ir.program import Block, Op, Value
 
 
 def ops_making(ops: Sequence[Op], values: Iterable[Value]) -> list[Op]:
-    """In order. Unlike `Block.pruned`, it leaves out an effect that no value needs."""
+    """Gives the ops that the values need, in order. Unlike `Block.pruned`, it leaves out effects that none needs."""
     needed, kept = set(values), []
     for op in reversed(ops):
         if not needed.isdisjoint(op.outputs):
@@ -21,14 +21,14 @@ def ops_making(ops: Sequence[Op], values: Iterable[Value]) -> list[Op]:
 
 
 def remaking(block: Block, positions: Sequence[int]) -> Block | None:
-    """A block with the same inputs that makes those outputs again. None if that would repeat an effect."""
+    """Gives a block with the same inputs that makes those outputs again, or None if that would repeat an effect."""
     outputs = tuple(block.outputs[at] for at in positions)
     ops = ops_making(block.ops, outputs)
     return None if any(op.has_effects for op in ops) else Block(block.inputs, tuple(map(as_recomputed, ops)), outputs)
 
 
 def as_recomputed(op: Op) -> Op:
-    """Named as `jax.checkpoint` would name it, so that the rewritten program's dump is explained rightly."""
+    """Names the op as `jax.checkpoint` would, so that the rewritten program's dump is explained rightly."""
     marks = source_info_util.new_name_stack().transform("transpose").extend("checkpoint").extend("rematted_computation")
     return replace(
         op,
@@ -37,19 +37,19 @@ def as_recomputed(op: Op) -> Op:
 
 
 def read_inputs(block: Block) -> list[int]:
-    """The positions of the inputs that an op reads or the block returns."""
+    """Gives the positions of the inputs that an op reads or the block returns."""
     return [at for at, value in enumerate(block.inputs) if value in block.readers or value in block.outputs]
 
 
 def chained(first: Block, given: Sequence[Value], second: Block, inputs: Sequence[Value]) -> Block:
-    """`first`, and then `second` with the outputs of `first` in place of its inputs `given`."""
+    """Joins two blocks: `first` runs, and then `second` with the outputs of `first` in place of its inputs `given`."""
     stand_ins = dict(zip(given, first.outputs, strict=True))
     ops = (*first.ops, *(op.reading(stand_ins) for op in second.ops))
     return Block(tuple(inputs), ops, tuple(stand_ins.get(value, value) for value in second.outputs)).pruned()
 
 
 def own_copy(block: Block) -> Block:
-    """With values of its own, so that it can stand in one block beside the original."""
+    """Copies a block with values of its own, so that it can stand in one block beside the original."""
     stand_ins = {value: value.twin() for value in block.inputs}
     inputs = tuple(stand_ins.values())
     ops = tuple(op.again(stand_ins) for op in block.ops)

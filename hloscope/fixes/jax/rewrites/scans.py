@@ -19,7 +19,7 @@ from hloscope.frameworks.libraries import LINEN, NNX
 from hloscope.model.units import counted
 
 _MOST_KEPT = 0.8
-"""Of the stacks' bytes. If the carries alone take more, repeating the body is not worth its work."""
+"""If the carries alone take more than this share of the stacks' bytes, repeating the body is not worth its work."""
 _TWO_LEVELS = """\
 def inner(carry, xs):  # {inner} trips
     return lax.scan(body, carry, xs)
@@ -54,7 +54,7 @@ def _stacked_outputs(scan: Scan) -> tuple[Value, ...]:
 
 
 def _forward_of(block: Block, backward: Scan) -> Scan | None:
-    """The scan that stacks most of what this one reads."""
+    """Finds the scan that stacks most of what this one reads."""
     sizes: dict[Scan, int] = {}
     for stack in _stacked_inputs(backward):
         maker = block.makers.get(stack)
@@ -64,7 +64,7 @@ def _forward_of(block: Block, backward: Scan) -> Scan | None:
 
 
 def _residuals(block: Block, forward: Scan, backward: Scan) -> list[Value]:
-    """The stacks that nothing else needs."""
+    """Finds the stacks that only the backward scan needs."""
     stacks = (v for v in _stacked_outputs(forward) if block.readers.get(v) == [backward] and v not in block.outputs)
     return [stack for stack in stacks if stack not in backward.inputs[: backward.constant_count + backward.carry_count]]
 
@@ -99,7 +99,7 @@ def _reshaped(value: Value, shape: tuple[int, ...]) -> Value:
 
 
 def _stacking(forward: Scan, residuals: list[Value], carries: dict[int, Value]) -> Scan:
-    """The forward scan with stacks of its carry in place of the residuals."""
+    """Gives the forward scan with stacks of its carry in place of the residuals."""
     body, kept = forward.body, [at for at, value in enumerate(forward.outputs) if value not in residuals]
     outputs = (*(body.outputs[at] for at in kept), *(body.inputs[at] for at in carries))
     return replace(
@@ -127,7 +127,7 @@ def _repeating(backward: Scan, forward: Scan, again: Block, residuals: list[Valu
 
 
 def _inner_length(length: int) -> int:
-    """The divisor nearest below the square root, which is 1 for a prime."""
+    """Gives the divisor nearest below the square root, which is 1 for a prime."""
     return max(size for size in range(1, math.isqrt(max(length, 1)) + 1) if length % size == 0)
 
 
@@ -143,7 +143,7 @@ def _in_two_levels(block: Block, forward: Scan, backward: Scan) -> Block | None:
 
 
 def _nested(scan: Scan, inner_length: int, split: dict[Value, Value]) -> list[Op]:
-    """The same scan as a loop of loops. `split` gains each stack's form with two leading axes."""
+    """Gives the same scan as a loop of loops. `split` gains each stack's form with two leading axes."""
     outer_length, first_stacked = scan.length // inner_length, scan.constant_count + scan.carry_count
     unsplit = [stack for stack in dict.fromkeys(_stacked_inputs(scan)) if stack not in split]
     for stack in (*unsplit, *_stacked_outputs(scan)):

@@ -23,9 +23,9 @@ _LEAST_SAVED = 0.05
 
 class _Segment(NamedTuple):
     ops: list[Op]
-    """Those that are repeated."""
+    """These ops are repeated."""
     dropped: set[Value]
-    """The saved values that they make."""
+    """These saved values are made again, and are no longer held."""
 
 
 def _segment(forward: ForwardPass, first: int, last: int) -> _Segment:
@@ -123,7 +123,7 @@ def _describe(edits: Edits, block: Block, ops: Sequence[Op], library: str | None
         which = "each call" if is_all else f"the calls in the first {blocks}"
         code = f"{callee.checkpointed(library)}  # in place of {callee.name}, for {which}"
     else:
-        code = f"x = jax.checkpoint(block)(x)  # for {counted(len(edits), 'such block')} from the start of the forward pass"
+        code = f"x = jax.checkpoint(block)(x)  # for the first {blocks} of the forward pass"
     summary = f"Recompute {blocks} of the forward pass during the backward pass."
     return Change("recompute_blocks", summary, lines_of(ops), code)
 
