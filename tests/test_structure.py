@@ -1,5 +1,6 @@
 import ast
 import itertools
+import re
 
 from samples import ROOT
 
@@ -67,3 +68,28 @@ def test_only_parse_reads_attribute_text():
             assert "_metadata" not in {
                 getattr(node, "attr", "")[-9:] for node in ast.walk(ast.parse(file.read_text()))
             }, file
+
+
+def private_jax_names(file):
+    """Yields JAX's private modules that a file names, and in a file that uses JAX, the private fields of others."""
+    text, modules = file.read_text(), list(imports(file))
+    uses_jax = any(name.partition(".")[0] == "jax" for name in modules)
+    others = {"_cached", "_symbolic_build"}  # Equinox's and Keras's
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.ImportFrom):
+            modules += [f"{node.module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value != "jaxlib":
+            modules.append(node.value)
+        elif uses_jax and isinstance(node, ast.Attribute) and f"self.{node.attr}" not in text:
+            yield from set(re.findall(r"^_[a-z].*", node.attr)) - others
+    yield from filter(re.compile(r"jax\.(_[a-z]|interpreters)|jaxlib\b").match, modules)
+
+
+def test_private_jax_names_are_in_one_file_and_one_in_the_agent():
+    package = ROOT / "hloscope"
+    files = [file for file in package.rglob("*.py") if not file.is_relative_to(package / "fixes")]
+    assert {file.relative_to(package).as_posix() for file in files if any(private_jax_names(file))} == {
+        "runtime/jax/private.py",
+        "runtime/agent/jax_private.py",
+        "runtime/repro.py",  # it goes into a bundle, and runs without hloscope
+    }

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from hloscope.analysis.added_work import timing_device
 from hloscope.analysis.batches.model import MAX_BATCH, BatchModel, batch_sizes
 from hloscope.analysis.explanation import Explanation
 from hloscope.analysis.footprint import limit_setting
@@ -13,7 +14,6 @@ from hloscope.analysis.planned import error_bytes, notes_on_plan
 from hloscope.analysis.shrinkable import pointer_to_shrink
 from hloscope.memory.time_model import TimeModel
 from hloscope.model.devices import Device, find_device
-from hloscope.model.dump import Dump
 from hloscope.model.units import format_bytes
 
 
@@ -46,98 +46,63 @@ class FitAnswer:
     is_within_error: bool = False
     """Whether a planned figure is so near to the budget that a real run may get the other verdict."""
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        """An older pickle lacks the newer fields."""
-        vars(self).update({"target": None, "is_within_error": False} | state)
-
 
 def fit_one(explanation: Explanation, budget_bytes: int, device: Device | None) -> FitAnswer:
-    """`device` is the one that the user named, if any."""
+    """Judges one module against the budget. `device` is the one that the user named for times, if any."""
     dump, allocated_bytes = explanation.dump, explanation.timeline.allocated_bytes
     timed_on = device or dump.device_figures or find_device(dump.device or dump.backend or "")
-    clock = TimeModel(explanation.timeline, timed_on) if timed_on else None
-    levers, plan, planned_bytes = _plan(explanation, clock, budget_bytes)
-    is_reached = planned_bytes <= budget_bytes
+    clock = TimeModel(explanation.timeline, timed_on or timing_device(dump))
+    options = list(weigh_levers(explanation, clock, is_stand_in=timed_on is None))
+    without_xla = graph_mode(explanation)
+    levers = filter(None, [*(option.lever for option in options), without_xla, memory_limit(explanation, budget_bytes)])
+
+    excess_bytes = allocated_bytes - budget_bytes
+    plan, saved_bytes = cheapest_enough(explanation, options, excess_bytes) if excess_bytes > 0 else ([], 0)
+    if without_xla and saved_bytes < min(excess_bytes, without_xla.saving_bytes):
+        plan, saved_bytes = [without_xla], without_xla.saving_bytes
+    planned_bytes = allocated_bytes - saved_bytes
+
+    setting = None
+    if planned_bytes <= budget_bytes and (dump.backend == "gpu" or (timed_on and timed_on.is_gpu)):
+        card_bytes = dump.device_bytes
+        if explanation.record.target:  # the size in a planned dump's spec stands for the pool, not the card
+            card_bytes = listed.memory_bytes if (listed := find_device(dump.device or "")) else None
+        card_bytes = (device and device.memory_bytes) or card_bytes
+        setting = limit_setting(planned_bytes, card_bytes, explanation.framework.name, explanation.pool)
+
+    notes = [*what_is_not_counted(explanation), *notes_on_plan(dump, explanation.record)]
+    if device and dump.backend == "cpu" and device.name != "cpu":
+        notes.append("This dump was compiled for a CPU, whose plan does not predict another device's.")
+    if timed_on is None:
+        notes.append("The dump's device is not in the table, so times are not estimated. Name one with --device.")
+    if dump.assignment and budget_bytes < (argument_bytes := dump.assignment.bytes_by_kind()["argument"]):
+        notes.append(
+            f"The arguments alone take {format_bytes(argument_bytes)}, more than the budget, so no lever can make it "
+            "fit. Use a smaller batch or model, or shard it over more devices."
+        )
+    if excess_bytes > 0 and (pointer := pointer_to_shrink(explanation)):
+        notes.append(pointer)
     return FitAnswer(
         module=dump.name,
         budget_bytes=budget_bytes,
         allocated_bytes=allocated_bytes,
         fits=fits_budget(explanation, budget_bytes),
-        spare_bytes=budget_bytes - allocated_bytes,
+        spare_bytes=-excess_bytes,
         levers=tuple(levers),
-        plan=tuple(plan) if is_reached else (),
+        plan=tuple(plan) if planned_bytes <= budget_bytes else (),
         planned_bytes=planned_bytes,
         device=timed_on.name if timed_on else None,
-        step_seconds=clock.total_seconds if clock else None,
-        memory_limit_setting=_limit_setting(explanation, planned_bytes, device, timed_on) if is_reached else None,
-        notes=(
-            *what_is_not_counted(explanation),
-            *notes_on_plan(dump, explanation.record),
-            *_caveats(dump, budget_bytes, device, timed_on),
-            *_pointer(explanation, budget_bytes),
-        ),
+        step_seconds=clock.total_seconds if timed_on else None,
+        memory_limit_setting=setting,
+        notes=tuple(notes),
         target=explanation.record.target,
         is_within_error=is_within_error(explanation, budget_bytes),
     )
 
 
-def _pointer(explanation: Explanation, budget_bytes: int) -> Iterator[str]:
-    if explanation.timeline.allocated_bytes > budget_bytes and (pointer := pointer_to_shrink(explanation)):
-        yield pointer
-
-
 def is_within_error(explanation: Explanation, budget_bytes: int) -> bool:
     allocated_bytes = explanation.timeline.allocated_bytes
     return bool(explanation.record.target) and abs(budget_bytes - allocated_bytes) <= error_bytes(allocated_bytes)
-
-
-def _plan(explanation: Explanation, clock: TimeModel | None, budget_bytes: int) -> tuple[list[Lever], list[Lever], int]:
-    """Every lever, the cheapest that together are enough, and the need with those."""
-    options = weigh_levers(explanation, clock)
-    levers = [option.lever for option in options]
-    if without_xla := graph_mode(explanation):
-        levers.append(without_xla)
-    if lower_limit := memory_limit(explanation, budget_bytes):
-        levers.append(lower_limit)
-    allocated_bytes = explanation.timeline.allocated_bytes
-    if allocated_bytes <= budget_bytes:
-        return levers, [], allocated_bytes
-    plan, saved_bytes = cheapest_enough(explanation, options, allocated_bytes - budget_bytes)
-    if allocated_bytes - saved_bytes > budget_bytes and without_xla and without_xla.saving_bytes > saved_bytes:
-        plan, saved_bytes = [without_xla], without_xla.saving_bytes
-    return levers, plan, allocated_bytes - saved_bytes
-
-
-def _limit_setting(
-    explanation: Explanation, need_bytes: int, named: Device | None, timed_on: Device | None
-) -> str | None:
-    """Only a GPU can be shared."""
-    dump = explanation.dump
-    if dump.backend != "gpu" and not (timed_on and timed_on.is_gpu):
-        return None
-    card_bytes = (named and named.memory_bytes) or _card_bytes(explanation)
-    return limit_setting(need_bytes, card_bytes, explanation.framework.name, explanation.pool)
-
-
-def _card_bytes(explanation: Explanation) -> int | None:
-    """The size in a planned dump's spec stands for the pool, so the card's is the table's."""
-    if not explanation.record.target:
-        return explanation.dump.device_bytes
-    listed = find_device(explanation.dump.device or "")
-    return listed.memory_bytes if listed else None
-
-
-def _caveats(dump: Dump, budget_bytes: int, named: Device | None, timed_on: Device | None) -> Iterator[str]:
-    if named and dump.backend == "cpu" and named.name != "cpu":
-        yield "This dump was compiled for a CPU, whose plan does not predict another device's."
-    if timed_on is None:
-        yield "The dump's device is not in the table, so times are not estimated. Name one with --device."
-    argument_bytes = dump.assignment.bytes_by_kind()["argument"] if dump.assignment else 0
-    if budget_bytes < argument_bytes:
-        yield (
-            f"The arguments alone take {format_bytes(argument_bytes)}, more than the budget, so no lever can make it "
-            "fit. Use a smaller batch or model, or shard it over more devices."
-        )
 
 
 def fits_budget(explanation: Explanation, budget_bytes: int) -> bool | None:

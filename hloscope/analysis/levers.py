@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from hloscope.analysis.explanation import Explanation
 from hloscope.causes import levers as kinds
@@ -29,7 +29,7 @@ _OFFLOAD = (
 _HALF = "Run this block in bfloat16 (in Keras, the mixed_bfloat16 policy). This changes the results."
 _GRAPH = "Leave out jit_compile=True. The function still runs as a graph, and frees each tensor after its last use."
 MEMORY_LIMIT = "memory_limit"
-_DEFAULT_SLOP_FACTOR = 95
+SLOP_FACTOR, DEFAULT_SLOP_PERCENT = "xla_gpu_memory_limit_slop_factor", 95
 _MOST_GROUPS = 7
 """Findings whose levers are combined. Every set of them is tried, and there are up to four choices for each."""
 
@@ -55,38 +55,30 @@ class Option:
     group: int
     """At most one lever of a group can be used."""
     edits: list[Span]
+    seconds: float
+    """Sets of levers are ranked by this time, which may be that of a stand-in for an unknown device."""
 
 
-class _Choice(NamedTuple):
-    kind: kinds.LeverKind
-    edits: list[Span]
-    seconds: float | None
-    how: str
-
-
-def weigh_levers(explanation: Explanation, clock: TimeModel | None) -> list[Option]:
-    diagnosis = explanation.diagnosis
-    return [
-        Option(_lever(explanation, finding, choice, clock), group, choice.edits)
-        for group, (finding, suspect) in enumerate(zip(diagnosis.findings, diagnosis.suspects, strict=True))
-        for choice in _choices(explanation.timeline, finding, suspect, clock)
-    ]
-
-
-def _lever(explanation: Explanation, finding: Finding, choice: _Choice, clock: TimeModel | None) -> Lever:
-    obstacle = _why_not_offload(explanation, clock, choice.seconds) if choice.kind is kinds.OFFLOAD else ""
-    cost = _cost(choice.seconds, clock)
-    return Lever(
-        lever=choice.kind.name,
-        saving_bytes=saving(explanation.timeline, choice.edits),
-        cost=obstacle or (f"{cost}; changes results" if choice.kind.changes_results else cost),
-        added_seconds=choice.seconds,
-        cause=finding.cause,
-        sources=finding.sources[:3],
-        how=choice.how,
-        is_available=not obstacle,
-        changes_results=choice.kind.changes_results,
-    )
+def weigh_levers(explanation: Explanation, clock: TimeModel, *, is_stand_in: bool) -> Iterator[Option]:
+    """Yields every lever of every finding. The times of a clock that `is_stand_in` rank levers, but are not shown."""
+    diagnosis, timeline = explanation.diagnosis, explanation.timeline
+    for group, (finding, suspect) in enumerate(zip(diagnosis.findings, diagnosis.suspects, strict=True)):
+        for kind, edits, seconds, how in _choices(timeline, finding, suspect, clock):
+            shown = None if is_stand_in and kind in (kinds.RECOMPUTE, kinds.OFFLOAD) else seconds
+            cost, is_available = "time not estimated" if shown is None else "no added time", True
+            if shown:
+                cost = f"+{1000 * shown:,.1f} ms, {1 + shown / clock.total_seconds:.2f} times as slow (estimated)"
+            if kind is kinds.OFFLOAD and seconds is None:
+                cost, is_available = "no use on a CPU, whose memory is the host's", False
+            elif kind is kinds.OFFLOAD and explanation.framework.name == TENSORFLOW:
+                cost, is_available = f"{cost}; TensorFlow offers no way to do it under XLA", False
+            elif kind.changes_results:
+                cost += "; changes results"
+            saved, sources = saving(timeline, edits), finding.sources[:3]
+            lever = Lever(
+                kind.name, saved, cost, shown, finding.cause, sources, how, is_available, kind.changes_results
+            )
+            yield Option(lever, group, edits, seconds or 0.0)
 
 
 def graph_mode(explanation: Explanation) -> Lever | None:
@@ -113,59 +105,53 @@ def memory_limit(explanation: Explanation, budget_bytes: int) -> Lever | None:
     if not fixed_bytes < budget_bytes < allocated_bytes or free_bytes <= 0:
         return None
     # Temporaries that are over the limit already have it lowered by the same proportion.
-    factor = _DEFAULT_SLOP_FACTOR * (budget_bytes - fixed_bytes) // max(free_bytes, temp_bytes)
+    factor = DEFAULT_SLOP_PERCENT * (budget_bytes - fixed_bytes) // max(free_bytes, temp_bytes)
     how = (
-        f"Add --xla_gpu_memory_limit_slop_factor={factor} to XLA_FLAGS (the default is {_DEFAULT_SLOP_FACTOR}), so "
+        f"Add --{SLOP_FACTOR}={factor} to XLA_FLAGS (the default is {DEFAULT_SLOP_PERCENT}), so "
         "that XLA recomputes values to get within the budget. It may save nothing: compile again to see."
     )
     return Lever(MEMORY_LIMIT, 0, "time not estimated; saving unknown until compiled", None, None, (), how)
 
 
 def cheapest_enough(explanation: Explanation, options: list[Option], excess_bytes: int) -> tuple[list[Lever], int]:
-    """The levers and their joint saving. If no set is enough, the one that saves most."""
+    """Returns the cheapest set of levers that saves `excess_bytes`, or else the one that saves most, and its saving.
+
+    Savings do not add, so the timeline is replayed with each set. If two steps hold 10 and 9 GiB, a lever that takes
+    4 GiB from the first saves only 1 GiB, and so does nothing for a budget of 8 GiB unless another lowers the second.
+    """
     import numpy
 
     timeline = explanation.timeline
     live = numpy.array(timeline.live_bytes, dtype=float)
-    groups: dict[int, list[tuple[Lever, Any]]] = {}
+    groups: dict[int, list[tuple[Option, Any]]] = {}
     for option in options:
         if option.lever.is_available and option.group < _MOST_GROUPS:
             change = numpy.array(series(option.edits, len(live)), dtype=float)
-            groups.setdefault(option.group, []).append((option.lever, change))
+            groups.setdefault(option.group, []).append((option, change))
     ranked = []
     for picks in itertools.product(*([None, *group] for group in groups.values())):
         chosen = list(filter(None, picks))
         saved_bytes = max(timeline.peak_bytes - int(sum((change for _, change in chosen), live).max()), 0)
-        levers = [lever for lever, _ in chosen]
-        ranked.append(((max(excess_bytes - saved_bytes, 0), *_price(levers)), levers, saved_bytes))
+        levers = [option.lever for option, _ in chosen]
+        # Changed results are the worst cost, then time, then the number of edits.
+        price = any(lever.changes_results for lever in levers), sum(option.seconds for option, _ in chosen), len(levers)
+        ranked.append(((max(excess_bytes - saved_bytes, 0), price), levers, saved_bytes))
     return min(ranked, key=lambda item: item[0])[1:]
 
 
-def _price(levers: list[Lever]) -> tuple[bool, float, int]:
-    """Changed results are the worst cost, then time, then the number of edits."""
-    # Without a clock, offloading is still known to be the slowest.
-    unclocked = {kinds.OFFLOAD.name: 1.0}
-    seconds = sum(lever.added_seconds or unclocked.get(lever.lever, 0.0) for lever in levers)
-    return any(lever.changes_results for lever in levers), seconds, len(levers)
-
-
-def _choices(timeline: Timeline, finding: Finding, suspect: Suspect, clock: TimeModel | None) -> Iterator[_Choice]:
-    if kind := suspect.remedy.lever:
-        yield _Choice(kind, suspect.edit(), _added_seconds(timeline, kind, suspect, clock), finding.remedy)
-    if not CAUSES[finding.cause].values_wait:
-        return
-    edits = [span for buffer in suspect.buffers for span in _offloaded(timeline, suspect, buffer)]
-    yield _Choice(kinds.OFFLOAD, edits, clock.of_offloading(finding.bytes) if clock else None, _OFFLOAD)
-    if wide := [buffer for buffer in suspect.buffers if buffer.value.shape.element_type == "f32"]:
-        yield _Choice(kinds.HALF_PRECISION, shrink(timeline, wide, 0.5), 0.0, _HALF)
-
-
-def _added_seconds(
-    timeline: Timeline, kind: kinds.LeverKind, suspect: Suspect, clock: TimeModel | None
-) -> float | None:
-    if kind is kinds.RECOMPUTE and clock:
-        return clock.of_steps(_repeated_steps(timeline, suspect))
-    return 0.0 if kind.adds_no_time else None
+def _choices(
+    timeline: Timeline, finding: Finding, suspect: Suspect, clock: TimeModel
+) -> Iterator[tuple[kinds.LeverKind, list[Span], float | None, str]]:
+    """Yields each lever's kind, its edit of the timeline, the seconds that it adds, and how the user applies it."""
+    if (kind := suspect.remedy.lever) is kinds.RECOMPUTE:
+        yield kind, suspect.edit(), clock.of_steps(_repeated_steps(timeline, suspect)), finding.remedy
+    elif kind:
+        yield kind, suspect.edit(), 0.0 if kind.adds_no_time else None, finding.remedy
+    if CAUSES[finding.cause].values_wait:
+        edits = [span for buffer in suspect.buffers for span in _offloaded(timeline, suspect, buffer)]
+        yield kinds.OFFLOAD, edits, clock.of_offloading(finding.bytes), _OFFLOAD
+        if wide := [buffer for buffer in suspect.buffers if buffer.value.shape.element_type == "f32"]:
+            yield kinds.HALF_PRECISION, shrink(timeline, wide, 0.5), 0.0, _HALF
 
 
 def _repeated_steps(timeline: Timeline, suspect: Suspect) -> set[int]:
@@ -174,11 +160,8 @@ def _repeated_steps(timeline: Timeline, suspect: Suspect) -> set[int]:
         return {
             step for owner in suspect.instructions for step in range(schedule.first_step(owner), schedule.step(owner))
         }
-    return _steps_to_remake(timeline, set(suspect.buffers))
-
-
-def _steps_to_remake(timeline: Timeline, saved: set[Buffer]) -> set[int]:
-    """A saved value is made again from the nearest values that are kept."""
+    saved = set(suspect.buffers)
+    # A saved value is made again from the nearest values that are kept.
     steps, pending = set(), list(saved)
     while pending:
         step = pending.pop().start
@@ -195,19 +178,3 @@ def _offloaded(timeline: Timeline, suspect: Suspect, buffer: Buffer) -> list[Spa
     moments = [buffer.start, *buffer.uses] if buffer.uses else [buffer.start, buffer.end + 1]
     first, last = max(itertools.pairwise(moments), key=lambda gap: gap[1] - gap[0])
     return release(timeline, buffer, first + 1, last - 1)
-
-
-def _why_not_offload(explanation: Explanation, clock: TimeModel | None, seconds: float | None) -> str:
-    if (clock and seconds is None) or (not clock and explanation.dump.backend == "cpu"):
-        return "no use on a CPU, whose memory is the host's"
-    if explanation.framework.name == TENSORFLOW:
-        return f"{_cost(seconds, clock)}; TensorFlow offers no way to do it under XLA"
-    return ""
-
-
-def _cost(seconds: float | None, clock: TimeModel | None) -> str:
-    if seconds is None:
-        return "time not estimated"
-    if not seconds or clock is None:
-        return "no added time"
-    return f"+{1000 * seconds:,.1f} ms, {1 + seconds / clock.total_seconds:.2f} times as slow (estimated)"

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, replace
-from typing import Protocol, runtime_checkable
 
+from hloscope.analysis.opening.paths import choose_module
 from hloscope.dumps.files import AFTER, ASSIGNMENT, module_number, read_file_name
+from hloscope.dumps.read import read_dump
 from hloscope.model.errors import HloscopeError
 from hloscope.model.targets import Target
 from hloscope.runtime.agent.recording import is_out_of_memory
@@ -17,14 +18,6 @@ CANNOT_DONATE = "only a JAX function's arguments can be donated from outside"
 _LONGEST_ERROR = 300  # enough for the size that was asked for; a list of buffers may follow on the same line
 # Nothing can be autotuned without the card. cuBLAS for every product is then closest to what the autotuner picks.
 TRITON_GEMM = "xla_gpu_enable_triton_gemm"
-
-
-@runtime_checkable
-class Plannable(Protocol):
-    """A subject that can be compiled for an absent device."""
-
-    def plan(self, directory: str, target: Target, options: Options) -> None:
-        """Like `Subject.dump`, in the child that `hlo_text.process_for(target)` gives. Raises `HloscopeError`."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +35,13 @@ class Compiled:
             return (f"XLA planned the memory, but could not finish compiling here: {self.late_problem}",)
         return (f"Compiling ran out of memory: {self.out_of_memory}",) if self.out_of_memory else ()
 
+    def allocated_bytes(self) -> int:
+        """Reads the size that an explanation would give, without the work of one. It raises if there is no plan."""
+        assignment = read_dump(choose_module(self.directory).files).assignment
+        if self.out_of_memory or assignment is None:
+            raise HloscopeError(self.out_of_memory or "XLA dumped no buffer assignment")
+        return assignment.allocated_bytes
+
 
 def compile(subject: Subject, target: Target | None = None, options: Options = AS_IT_IS, *, into: str) -> Compiled:
     """Compile without running, and leave a text dump in the directory `into`. Raises `HloscopeError` if that fails.
@@ -57,41 +57,29 @@ def compile(subject: Subject, target: Target | None = None, options: Options = A
     """
     if options.donated and not subject.can_donate:
         raise HloscopeError(CANNOT_DONATE)
-    if target is not None:
-        return _plan(subject, target, options, into)
+    if target and target.backend == "gpu" and TRITON_GEMM not in os.environ.get("XLA_FLAGS", ""):
+        options = replace(options, xla={TRITON_GEMM: False, **options.xla})
     try:
         with outside_blocks():
-            subject.dump(into, options)
-    except HloscopeError:
+            if target:
+                subject.plan(into, target, options)
+            else:
+                subject.dump(into, options)
+    except HloscopeError as error:
+        if target and is_out_of_memory(error) and has_modules(into):
+            return Compiled(into, str(error))
+        # XLA plans memory before it generates code and looks for libraries' kernels, either of which can fail.
+        roles = {file.role for _, _, names in os.walk(into) for name in names if (file := read_file_name(name))}
+        if target and {AFTER, ASSIGNMENT} <= roles:
+            return Compiled(into, late_problem=str(error))
         raise
     except Exception as error:
+        if target:
+            raise
         if not is_out_of_memory(error) or not has_modules(into):
             raise HloscopeError(f"compiling failed before anything was dumped ({error})") from error
         return Compiled(into, str(error).partition("\n")[0][:_LONGEST_ERROR] or type(error).__name__)
     return Compiled(into)
-
-
-def _plan(subject: Subject, target: Target, options: Options, into: str) -> Compiled:
-    if not isinstance(subject, Plannable):
-        raise HloscopeError(f"this can be compiled only for the local device, not for {target.name}.")
-    if target.backend == "gpu" and TRITON_GEMM not in os.environ.get("XLA_FLAGS", ""):
-        options = replace(options, xla={TRITON_GEMM: False, **options.xla})
-    try:
-        with outside_blocks():
-            subject.plan(into, target, options)
-    except HloscopeError as error:
-        if is_out_of_memory(error) and has_modules(into):
-            return Compiled(into, str(error))
-        if not _has_plan(into):
-            raise
-        return Compiled(into, late_problem=str(error))
-    return Compiled(into)
-
-
-def _has_plan(folder: str) -> bool:
-    """XLA plans memory before it generates code and looks for libraries' kernels, either of which can fail."""
-    roles = {file.role for _, _, names in os.walk(folder) for name in names if (file := read_file_name(name))}
-    return {AFTER, ASSIGNMENT} <= roles
 
 
 def has_modules(folder: str) -> bool:

@@ -28,9 +28,12 @@ from hloscope.runtime.threads import PROCESS_MODES, outside_blocks
 
 
 def explain_subject(
-    subject: FunctionSubject, target: Target | None, directory: str, *, eager_steps: int
+    subject: FunctionSubject, target: Target | None, directory: str, *, eager_steps: int = 0
 ) -> tuple[ModuleFiles, Explanation]:
-    """Compiles into `directory`. With `eager_steps` of 0, eager mode is estimated and nothing runs."""
+    """Compiles into `directory` and explains the result. `analyze`, `fit`, `trials` and `shrink` all come this way.
+
+    With `eager_steps` of 0, eager mode is estimated and nothing runs.
+    """
     compiled = compile(subject, target, into=directory)
     record = Record(notes=(*read_record(directory).notes, *compiled.notes))
     if eager_steps:

@@ -53,7 +53,10 @@ class Subject(Protocol):
         """Whether `Options.donated` can be applied."""
 
     def dump(self, directory: str, options: Options) -> None:
-        """Compile without running, and leave a text dump."""
+        """Compiles without running, and leaves a text dump."""
+
+    def plan(self, directory: str, target: Target, options: Options) -> None:
+        """Does what `dump` does for a device that is not at hand, in the child process that `process_for` gives."""
 
 
 class FunctionSubject(Subject, Protocol):
@@ -61,9 +64,6 @@ class FunctionSubject(Subject, Protocol):
 
     @property
     def framework(self) -> str: ...
-
-    def plan(self, directory: str, target: Target, options: Options) -> None:
-        """Like `dump`, for a device that is not at hand."""
 
     def measure(self, steps: int) -> Measured:
         """Run op by op."""

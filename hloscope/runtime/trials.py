@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hloscope.analysis.explanation import Explanation
-from hloscope.analysis.opening.paths import choose_module, explain_path
+from hloscope.analysis.levers import DEFAULT_SLOP_PERCENT, SLOP_FACTOR
+from hloscope.analysis.opening.paths import explain_path
 from hloscope.causes.catalog import causes_helped_by
 from hloscope.causes.record import Trial
 from hloscope.dumps.files import BEFORE, ModuleFiles
-from hloscope.dumps.read import read_dump
 from hloscope.dumps.text import read_text
 from hloscope.frameworks.base import TENSORFLOW
 from hloscope.memory.donation import donation_pairs
@@ -24,6 +24,7 @@ from hloscope.model.targets import Target
 from hloscope.parse.hlo import parse_module
 from hloscope.parse.respelling import in_older_spelling
 from hloscope.runtime.compiling import CANNOT_DONATE, compile
+from hloscope.runtime.in_process import explain_subject
 from hloscope.runtime.subject import AS_IT_IS, FunctionSubject, Options, RunsAsGraph, Subject
 from hloscope.runtime.targets.hlo_text import CompilerProcess, HloSubject
 from hloscope.runtime.threads import PROCESS_MODES, outside_blocks
@@ -31,8 +32,6 @@ from hloscope.runtime.threads import PROCESS_MODES, outside_blocks
 _LONGEST_REASON = 200  # it must fit a cell of the table
 _GRAPH_MODE_STEPS = 3  # its peak varies with the order in which threads take the ops
 DISABLED_PASSES, _ONLY_ENABLED = "xla_disable_hlo_passes", "xla_enable_hlo_passes_only"
-_SLOP_FACTOR = "xla_gpu_memory_limit_slop_factor"
-_DEFAULT_SLOP_PERCENT = 95
 _TEMPORARIES_KEPT = 0.5  # a limit far enough below the need that XLA rematerialises, and one that it can often reach
 # name, backend, option, value, the trial that it is
 _OPTIONS: tuple[tuple[str, str | None, str, bool | int | str, Trial], ...] = (
@@ -73,7 +72,7 @@ class _Attempt:
 def run_trials(subject: FunctionSubject, target: Target | None = None) -> list[Row]:
     """The first row is the subject as it is."""
     with tempfile.TemporaryDirectory(prefix="hloscope-") as directory:
-        baseline = explain_path(compile(subject, target, into=directory).directory)
+        files, baseline = explain_subject(subject, target, directory)
         first = Row("as it is", None, None, None, baseline.timeline.allocated_bytes, 0, "compiled")
         rows = [first, _row(subject, target, _donation(subject, baseline), baseline)]
         attempts = list(_with_options(baseline.dump.backend, directory))
@@ -82,7 +81,7 @@ def run_trials(subject: FunctionSubject, target: Target | None = None) -> list[R
         if target and target.backend == "gpu":
             attempts.append(_rematerialisation(baseline, target))
         if subject.framework == TENSORFLOW and target is None:
-            rows += _rows_from_hlo(choose_module(directory).files, attempts, baseline)
+            rows += _rows_from_hlo(files, attempts, baseline)
         else:
             rows += [_row(subject, target, attempt, baseline) for attempt in attempts]
     return [*rows, _graph_mode(subject, target, baseline)] if subject.framework == TENSORFLOW else rows
@@ -133,7 +132,10 @@ def _row(subject: Subject, target: Target | None, attempt: _Attempt, baseline: E
     predicted_saving, cause = max(savings, default=(None, None))
     predicted_bytes = None if predicted_saving is None else baseline_bytes - predicted_saving
     try:
-        actual_bytes = _allocated_bytes(subject, target, attempt)
+        if attempt.obstacle:
+            raise HloscopeError(attempt.obstacle)
+        with tempfile.TemporaryDirectory(prefix="hloscope-") as directory:
+            actual_bytes = compile(subject, target, attempt.options, into=directory).allocated_bytes()
     except HloscopeError as error:
         return Row(attempt.name, attempt.setting, cause, predicted_bytes, None, None, _skipped(error))
     saving_bytes = baseline_bytes - actual_bytes
@@ -151,17 +153,6 @@ def _causes_aimed_at(trial: Trial, backend: str | None) -> set[str]:
     if trial is Trial.NO_FUSION and backend == "gpu":  # there, multi-output fusion is a pass of its own, and still runs
         causes -= set(causes_helped_by(Trial.NO_MULTI_OUTPUT_FUSION))
     return causes
-
-
-def _allocated_bytes(subject: Subject, target: Target | None, attempt: _Attempt) -> int:
-    if attempt.obstacle:
-        raise HloscopeError(attempt.obstacle)
-    with tempfile.TemporaryDirectory(prefix="hloscope-") as directory:
-        compiled = compile(subject, target, attempt.options, into=directory)
-        assignment = read_dump(choose_module(directory).files).assignment
-    if compiled.out_of_memory or assignment is None:
-        raise HloscopeError(compiled.out_of_memory or "XLA dumped no buffer assignment")
-    return assignment.allocated_bytes
 
 
 def _donation(subject: Subject, baseline: Explanation) -> _Attempt:
@@ -182,9 +173,9 @@ def _rematerialisation(baseline: Explanation, target: Target) -> _Attempt:
     temporary_bytes = assignment.bytes_by_kind()["temporary"] if assignment else 0
     room_bytes = target.pool_bytes - (baseline.timeline.allocated_bytes - temporary_bytes)
     percent = int(100 * _TEMPORARIES_KEPT * temporary_bytes / room_bytes) if room_bytes > 0 else 0
-    percent = min(percent, _DEFAULT_SLOP_PERCENT - 1)
-    options = Options({_SLOP_FACTOR: percent})
-    return _Attempt("rematerialisation", f"--{_SLOP_FACTOR}={percent}", Trial.REMATERIALISATION, options)
+    percent = min(percent, DEFAULT_SLOP_PERCENT - 1)
+    options = Options({SLOP_FACTOR: percent})
+    return _Attempt("rematerialisation", f"--{SLOP_FACTOR}={percent}", Trial.REMATERIALISATION, options)
 
 
 def _with_options(backend: str | None, baseline: str) -> Iterator[_Attempt]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
-import importlib
 import json
 import os
 import re
@@ -14,7 +13,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import flags
+from . import flags, jax_private
 from .patching import once_imported, patched
 from .steps import StepCounter
 
@@ -77,9 +76,9 @@ class _Agent:
     def _prepare_jax(self) -> None:
         jax = self._prepare("jax")
         if self._mode == "dump":
-            self._attempt(self._keep_cache_off)
+            self._attempt(lambda: jax_private.keep_cache_off(self._patches))
         if counter := self._counter:
-            self._attempt(lambda: self._patches.enter_context(counter.in_jax()))
+            self._attempt(lambda: jax_private.before_each_step(self._patches, counter.count))
         if self._settings.get("memory_fraction"):
             self._attempt(self._limit_jax)
         if self._mode == "eager" and self._settings["framework"] == "jax":
@@ -89,11 +88,6 @@ class _Agent:
             self._recorders.append(recorder)
             self._patches.enter_context(recorder.watching())
             self._patches.enter_context(patched(jax, "jit", functools.partial(self._stepping_jit, jax_eager, recorder)))
-
-    def _keep_cache_off(self) -> None:
-        """A hit dumps no plan, and a script can overrule JAX_ENABLE_COMPILATION_CACHE in several ways."""
-        cache = importlib.import_module("jax._src.compilation_cache")
-        self._patches.enter_context(patched(cache, "_is_cache_enabled", lambda original: lambda: False))
 
     def _limit_jax(self) -> None:
         """Acts where the GPU's options are read, since until then the script may set either variable."""
@@ -108,8 +102,7 @@ class _Agent:
 
             return options
 
-        client = importlib.import_module("jaxlib.xla_client")
-        self._patches.enter_context(patched(client, "generate_pjrt_gpu_plugin_options", wrap))
+        jax_private.wrap_gpu_options(self._patches, wrap)
 
     def _stepping_jit(self, jax_eager: Any, recorder: Any, original: Any) -> Any:
         @functools.wraps(original)

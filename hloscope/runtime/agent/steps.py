@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import importlib
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,32 +23,10 @@ class StepCounter:
         if self._calls[key] >= self._steps:
             self._stop()
 
-    @contextlib.contextmanager
-    def in_jax(self) -> Iterator[None]:
-        """Every executable runs through `ExecuteReplicated`, once the two ways around Python are closed."""
-        pxla, pjit = (importlib.import_module(f"jax._src.{name}") for name in ("interpreters.pxla", "pjit"))
-
-        @functools.lru_cache(maxsize=4096)
-        def has_gradient(executable: Any) -> bool:
-            return any("transpose(jvp(" in module.to_string() for module in executable.xla_executable.hlo_modules())
-
-        def wrap(original: Any) -> Any:
-            def call(executable: Any, *args: Any) -> Any:
-                if has_gradient(executable):
-                    self._before_call(executable.name)
-                    self._calls[executable.name] += 1
-                return original(executable, *args)
-
-            return call
-
-        def closed(original: Any) -> Any:
-            return lambda *args, **kwargs: None
-
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(patched(pxla.ExecuteReplicated, "__call__", wrap))
-            stack.enter_context(patched(pjit, "_get_fastpath_data", closed))
-            stack.enter_context(patched(pxla.MeshExecutable, "create_cpp_call", closed))
-            yield
+    def count(self, key: object) -> None:
+        """Notes a call of the step that `key` stands for, which is about to begin."""
+        self._before_call(key)
+        self._calls[key] += 1
 
     @contextlib.contextmanager
     def in_tensorflow(self, tf: Any, function_class: Any) -> Iterator[None]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .patching import patched
 
-Inputs = list[tuple[str, list[int]]]
-"""Name and dimensions, in the order of the module's parameters. Only variables have a name."""
+if TYPE_CHECKING:  # Python 3.8 cannot evaluate this
+    Inputs = list[tuple[str, list[int]]]
+    """Each input has a name and dimensions, in the order of the module's parameters. Only a variable's name is set."""
 
 
 def inputs_of(function: Any) -> Inputs:

@@ -8,12 +8,10 @@ import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any
 
 import jax
 
-from hloscope.model.errors import HloscopeError
-from hloscope.runtime.agent.patching import patched
+from hloscope.runtime.jax import private
 from hloscope.runtime.threads import Block, open_blocks, shared
 
 # Its value is part of the keys of JAX's in-memory caches. With a value for each block, a block compiles a function even
@@ -57,26 +55,10 @@ def without_cache() -> Iterator[None]:
 
 @shared
 def _dumping_to_innermost_block() -> AbstractContextManager[None]:
-    """XLA_FLAGS is read only once, so this goes through the private function that makes every compile's options."""
-    try:
-        from jax._src import compiler
-
-        _ = compiler.get_compile_options
-    except (ImportError, AttributeError):
-        raise HloscopeError(
-            f"capture() does not work with JAX {jax.__version__}. Use analyze() or `hloscope run`."
-        ) from None
-
-    def dumping(original: Any) -> Any:
-        def get_compile_options(*args: Any, **kwargs: Any) -> Any:
-            if blocks := open_blocks():
-                own = kwargs.get("env_options_overrides") or {}
-                kwargs["env_options_overrides"] = {**own, **dump_options(blocks[-1].directory)}
-            return original(*args, **kwargs)
-
-        return get_compile_options
-
-    return patched(compiler, "get_compile_options", dumping)
+    """XLA reads XLA_FLAGS only once, so the dump options are added to each compilation's own."""
+    return private.adding_compile_options(
+        lambda: dump_options(blocks[-1].directory) if (blocks := open_blocks()) else {}
+    )
 
 
 def _copy_to_enclosing_block(block: Block) -> None:

@@ -1,12 +1,14 @@
 """The child of `CompilerProcess`: python -m hloscope.runtime.targets.hlo_server
 
 Standard input has one JSON object on each line. The first is {"backend", "target"}, where the target is null for the
-local device. The others are requests, {"text", "directory", "xla", "replicas"}, or with "kind": "stablehlo" what
-stablehlo_server.py takes. Each gets a line {"problem"} on standard output, which is null if all went well.
+local device. The others are requests: {"text", "directory", "xla", "replicas"} for HLO text, or {"stablehlo",
+"devices"} for a lowered function, with its module and compile options in base 64 and its positions among the devices.
+Each gets a line {"problem"} on standard output, which is null if all went well.
 """
 
 from __future__ import annotations
 
+import base64
 import json
 import os
 import signal
@@ -19,8 +21,8 @@ import jax
 
 from hloscope.model.errors import HloscopeError
 from hloscope.model.targets import Target
+from hloscope.runtime.jax.private import compile_serialised
 from hloscope.runtime.repro import compile_hlo, stablehlo_of
-from hloscope.runtime.targets import stablehlo_server
 from hloscope.runtime.targets.absent_devices import devices_of
 
 _SMALLEST_MODULE = "HloModule m\nENTRY e { ROOT p = f32[] parameter(0) }"
@@ -66,8 +68,9 @@ def _devices(backend: str, target: dict[str, Any] | None) -> list[Any]:
 
 def _serve(request: dict[str, Any], devices: list[Any]) -> str | None:
     try:
-        if request.get("kind") == "stablehlo":
-            stablehlo_server.serve(request, devices)
+        if "stablehlo" in request:
+            module, options = map(base64.b64decode, request["stablehlo"])
+            compile_serialised(module, options, [devices[position] for position in request["devices"]])
         else:
             compile_hlo(request["text"], devices, request["directory"], request["xla"].items(), request["replicas"])
     except (Exception, SystemExit) as error:
