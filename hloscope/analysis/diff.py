@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from hloscope.analysis import peak
@@ -94,10 +94,35 @@ _KEYS: tuple[Callable[[LiveBuffer], object], ...] = (
 
 
 def difference(before: Explanation, after: Explanation) -> Difference:
+    """Pairs off the buffers of the two peaks, and accounts for those that are left by cause, or else by kind and line.
+
+    A buffer that both peaks have is no change, even if only one side reports a cause for it. So if A's finding holds
+    three buffers of 1 GiB and B still has one of them, the change is -2 GiB. What the buffers do not explain of the
+    change in allocated bytes is packing loss.
+    """
     _check_comparable(before, after)
-    # A buffer that both peaks have is no change, even if only one side reports a cause for it.
-    went, came = _unmatched(peak.live_at_peak(before), peak.live_at_peak(after))
-    changes = [*_changes_by_cause(before, after, went, came), *_changes_without_cause(went, came)]
+    went, came = peak.live_at_peak(before), peak.live_at_peak(after)
+    for key in _KEYS:
+        went, came = _without_partners(went, came, key), _without_partners(came, went, key)
+
+    changes = []
+    for cause in dict.fromkeys(finding.cause for finding in (*before.findings, *after.findings)):
+        old, new = ([finding for finding in side.findings if finding.cause == cause] for side in (before, after))
+        old_bytes, new_bytes = _bytes_of(cause, old), _bytes_of(cause, new)
+        delta_bytes = _bytes_of(cause, came) - _bytes_of(cause, went)
+        if cause == "fragmentation":  # its bytes lie between the buffers
+            delta_bytes = new_bytes - old_bytes
+        if delta_bytes or bool(old) != bool(new):
+            sources = tuple(dict.fromkeys(source for finding in new or old for source in finding.sources))
+            status = _status(bool(old), bool(new), delta_bytes)
+            changes.append(Change(delta_bytes, cause, sources, status, cause, old_bytes, new_bytes))
+
+    lost, gained = _bytes_without_cause(went), _bytes_without_cause(came)
+    for kind, source in dict.fromkeys([*lost, *gained]):
+        if delta_bytes := gained[kind, source] - lost[kind, source]:
+            status = _status((kind, source) in lost, (kind, source) in gained, delta_bytes)
+            changes.append(Change(delta_bytes, None, (source,) if source else (), status, kind))
+
     whole_bytes = after.timeline.allocated_bytes - before.timeline.allocated_bytes
     if rest_bytes := whole_bytes - sum(change.delta_bytes for change in changes):
         changes.append(Change(rest_bytes, None, (), _status(True, True, rest_bytes), "packing loss"))
@@ -105,37 +130,8 @@ def difference(before: Explanation, after: Explanation) -> Difference:
     return Difference(before, after, tuple(changes), tuple(came), tuple(went))
 
 
-def _changes_by_cause(
-    before: Explanation, after: Explanation, went: Sequence[LiveBuffer], came: Sequence[LiveBuffer]
-) -> Iterator[Change]:
-    for cause in dict.fromkeys(finding.cause for finding in (*before.findings, *after.findings)):
-        old, new = _findings_of(cause, before), _findings_of(cause, after)
-        old_bytes, new_bytes = _bytes_of(cause, old), _bytes_of(cause, new)
-        if cause == "fragmentation":  # its bytes lie between the buffers
-            delta_bytes = new_bytes - old_bytes
-        else:
-            delta_bytes = _bytes_of(cause, came) - _bytes_of(cause, went)
-        if delta_bytes or bool(old) != bool(new):
-            sources = tuple(dict.fromkeys(source for finding in new or old for source in finding.sources))
-            status = _status(bool(old), bool(new), delta_bytes)
-            yield Change(delta_bytes, cause, sources, status, cause, old_bytes, new_bytes)
-
-
-def _findings_of(cause: str, explanation: Explanation) -> list[Finding]:
-    return [finding for finding in explanation.findings if finding.cause == cause]
-
-
 def _bytes_of(cause: str, holders: Sequence[Finding | LiveBuffer]) -> int:
     return sum(holder.bytes for holder in holders if holder.cause == cause)
-
-
-def _changes_without_cause(went: Sequence[LiveBuffer], came: Sequence[LiveBuffer]) -> Iterator[Change]:
-    old, new = _bytes_without_cause(went), _bytes_without_cause(came)
-    for key in dict.fromkeys([*old, *new]):
-        kind, source = key
-        if delta_bytes := new[key] - old[key]:
-            sources = (source,) if source else ()
-            yield Change(delta_bytes, None, sources, _status(key in old, key in new, delta_bytes), kind)
 
 
 def _bytes_without_cause(buffers: Sequence[LiveBuffer]) -> Counter[tuple[str, Source | None]]:
@@ -153,13 +149,6 @@ def _status(was_there: bool, is_there: bool, delta_bytes: int) -> str:
     if not is_there:
         return "went"
     return "grew" if delta_bytes > 0 else "shrank"
-
-
-def _unmatched(old: Sequence[LiveBuffer], new: Sequence[LiveBuffer]) -> tuple[list[LiveBuffer], list[LiveBuffer]]:
-    went, came = list(old), list(new)
-    for key in _KEYS:
-        went, came = _without_partners(went, came, key), _without_partners(came, went, key)
-    return went, came
 
 
 def _without_partners(

@@ -167,14 +167,23 @@ def explain(
     module = dump.optimised or dump.unoptimised
     framework = identify(module)
     locator = Locator(module, framework, unoptimised=dump.unoptimised)
-    attribution = _attribute(dump, record, framework, locator)
+    attribution, ranges = None, dump.live_ranges
+    if dump.assignment and ranges is None and dump.optimised and dump.optimised.is_scheduled:
+        ranges = compute_live_ranges(dump.optimised, dump.assignment)
+    if dump.assignment and ranges:
+        timeline = build_timeline(dump.assignment, ranges, dump.optimised, framework)
+        attribution = Attribution(timeline, locator, record.argument_names)
     # The unoptimised module comes as late as it can, since another process may still be working on it.
     roles = layers = None
     if attribution:
         roles = Roles(attribution, _arguments(dump, record, framework, elsewhere))
         layers = Layers(attribution, roles)
         if elsewhere:
-            _work_ahead(attribution, roles, layers)
+            # These are needed anyway and are cached, so they are best worked out before waiting for the estimate.
+            _ = roles.at_peak, layers.at_peak
+            for buffer in attribution.timeline.at_peak:
+                attribution.source(buffer)
+                attribution.op_name(buffer)
     find_eager = cache(lambda: eager_sides(dump, record, framework, elsewhere.estimate() if elsewhere else None))
     diagnosis = Diagnosis((), (), {})
     if attribution and roles and layers and dump.optimised:
@@ -215,23 +224,3 @@ def _arguments(dump: Dump, record: Record, framework: Framework, elsewhere: Stud
         return arguments
     module = dump.unoptimised or dump.optimised
     return classify_arguments(module, framework, record.argument_names) if module else Arguments()
-
-
-def _work_ahead(attribution: Attribution, roles: Roles, layers: Layers) -> None:
-    """These are needed anyway and are cached, so they are best worked out before waiting for the estimate."""
-    _ = roles.at_peak, layers.at_peak
-    for buffer in attribution.timeline.at_peak:
-        attribution.source(buffer)
-        attribution.op_name(buffer)
-
-
-def _attribute(dump: Dump, record: Record, framework: Framework, locator: Locator) -> Attribution | None:
-    if dump.assignment is None:
-        return None
-    ranges = dump.live_ranges
-    if ranges is None and dump.optimised and dump.optimised.is_scheduled:
-        ranges = compute_live_ranges(dump.optimised, dump.assignment)
-    if ranges is None:
-        return None
-    timeline = build_timeline(dump.assignment, ranges, dump.optimised, framework)
-    return Attribution(timeline, locator, record.argument_names)

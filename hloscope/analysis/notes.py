@@ -24,15 +24,11 @@ def notes_on(
     if sides.best is None:
         yield f"There is no eager estimate: {sides.why_no_estimate}."
     elif sides.measured is None:
-        yield from _what_the_estimate_lacks(sides, diagnosis)
+        if any(finding.cause == "padding" for finding in diagnosis.findings):
+            yield "The eager estimate leaves padding out, though eager mode on this device pads arrays too."
+        if sides.estimate and sides.estimate.hides_transformations:
+            yield "This JAX version hardly marks a backward pass. If there is one, the eager estimate is too low."
     if record.pool_limit_bytes and dump.assignment and dump.assignment.allocated_bytes > record.pool_limit_bytes:
         yield f"The compiled program does not fit the memory limit of {format_bytes(record.pool_limit_bytes)}."
     if record.replicas > 1:
         yield f"The figures are for one of {record.replicas} replicas, each on its own device."
-
-
-def _what_the_estimate_lacks(sides: EagerSides, diagnosis: Diagnosis) -> Iterator[str]:
-    if any(finding.cause == "padding" for finding in diagnosis.findings):
-        yield "The eager estimate leaves padding out, though eager mode on this device pads arrays too."
-    if sides.estimate and sides.estimate.hides_transformations:
-        yield "This JAX version hardly marks a backward pass. If there is one, the eager estimate is too low."

@@ -77,7 +77,7 @@ def judge(
         f"{evidence} {split_of(incident) if has_causes else ''}".rstrip(),
         remedy_for(verdict, incident, pool or Pool()),
         tuple(findings_in(incident, buffers) if has_causes else ()),
-        _innermost_user_line(incident.frames),
+        next((frame for frame in reversed(incident.frames) if not is_library(frame.file)), None),
         "cut" in incident.marks,
         incident.space,
     )
@@ -95,7 +95,3 @@ def _known_sizes(incident: Incident, plan_bytes: int | None, limit_bytes: int | 
     if plan_bytes and (incident.space == "device" or not incident.marks & {"pinned", "tpu_compile", "on_chip"}):
         sizes["total"] = plan_bytes
     return sizes
-
-
-def _innermost_user_line(frames: list[Source]) -> Source | None:
-    return next((frame for frame in reversed(frames) if not is_library(frame.file)), None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,13 +28,26 @@ class _Sized(NamedTuple):
     files: ModuleFiles
 
 
-_Pair = tuple[_Sized | None, _Sized | None]
-
-
 def pair_modules(before: str | os.PathLike[str], after: str | os.PathLike[str], module: str | int | None) -> Pairing:
-    pairs = sorted(_pair(_largest_first(before, module), _largest_first(after, module)), key=_larger_side, reverse=True)
-    old, new = next((old, new) for old, new in pairs if old and new)
-    return Pairing(old.files, new.files, tuple(_summary(*pair) for pair in pairs))
+    old, new = _largest_first(before, module), _largest_first(after, module)
+    pairs: list[tuple[_Sized | None, _Sized | None]] = []
+    # If neither side's largest module finds its name on the other side, the function was renamed.
+    if all(old[0].function != one.function for one in new) and all(new[0].function != one.function for one in old):
+        pairs.append((old.pop(0), new.pop(0)))
+    waiting: dict[str, list[_Sized]] = {}
+    for sized in reversed(new):
+        waiting.setdefault(sized.function, []).append(sized)
+    for sized in old:
+        partners = waiting.get(sized.function)
+        pairs.append((sized, partners.pop() if partners else None))
+    pairs += [(None, sized) for left in waiting.values() for sized in left]
+    pairs.sort(key=lambda pair: max(sized.allocated_bytes for sized in pair if sized), reverse=True)
+    summaries = [
+        ModulePair(either.function, a.allocated_bytes if a else None, b.allocated_bytes if b else None)
+        for a, b in pairs
+        if (either := b or a)
+    ]
+    return next(Pairing(a.files, b.files, tuple(summaries)) for a, b in pairs if a and b)
 
 
 def _largest_first(path: str | os.PathLike[str], module: str | int | None) -> list[_Sized]:
@@ -44,31 +56,3 @@ def _largest_first(path: str | os.PathLike[str], module: str | int | None) -> li
         modules = matching(modules, module)
     sized = [_Sized(skim_allocated_bytes(files) or 0, function_name(files.name), files) for files in modules]
     return sorted(sized, key=lambda one: -one.allocated_bytes)
-
-
-def _pair(old: list[_Sized], new: list[_Sized]) -> list[_Pair]:
-    pairs: list[_Pair] = []
-    if _was_renamed(old, new):
-        pairs, old, new = [(old[0], new[0])], old[1:], new[1:]
-    waiting: dict[str, list[_Sized]] = {}
-    for sized in reversed(new):
-        waiting.setdefault(sized.function, []).append(sized)
-    for sized in old:
-        partners = waiting.get(sized.function)
-        pairs.append((sized, partners.pop() if partners else None))
-    return pairs + [(None, sized) for left in waiting.values() for sized in left]
-
-
-def _was_renamed(old: Sequence[_Sized], new: Sequence[_Sized]) -> bool:
-    """Whether neither side's largest module finds its name on the other."""
-    old_names, new_names = ([sized.function for sized in side] for side in (old, new))
-    return old_names[0] not in new_names and new_names[0] not in old_names
-
-
-def _larger_side(pair: _Pair) -> int:
-    return max(sized.allocated_bytes for sized in pair if sized)
-
-
-def _summary(old: _Sized | None, new: _Sized | None) -> ModulePair:
-    function = next(sized.function for sized in (new, old) if sized)
-    return ModulePair(function, old.allocated_bytes if old else None, new.allocated_bytes if new else None)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from hloscope.analysis.explanation import Explanation
-from hloscope.attribution.roles import Roles
 from hloscope.frameworks.names import op_family, scope_path
 from hloscope.memory.flow import Buffer
 from hloscope.memory.spans import Span, series
 from hloscope.memory.timeline import Timeline
 from hloscope.model.errors import HloscopeError
 from hloscope.model.findings import LiveBuffer
-from hloscope.model.roles import BREAKDOWNS, Role
+from hloscope.model.roles import BREAKDOWNS
+
+_Name = TypeVar("_Name")
 
 
 def describe(explanation: Explanation, buffer: Buffer, size_bytes: int) -> LiveBuffer:
@@ -31,19 +33,20 @@ def live_at_peak(explanation: Explanation) -> list[LiveBuffer]:
 
 
 def like_buffers(explanation: Explanation) -> list[list[LiveBuffer]]:
-    """The peak in groups of like buffers, largest first."""
-    groups: dict[object, list[LiveBuffer]] = {}
-    for buffer in live_at_peak(explanation):
+    """Returns the peak in groups of like buffers, largest first."""
+
+    def likeness(buffer: LiveBuffer) -> object:
         place = None if buffer.kind == "argument" else buffer.source or op_family(buffer.op_name)
-        groups.setdefault((buffer.shape, buffer.kind, buffer.role, buffer.cause, place), []).append(buffer)
-    return sorted(groups.values(), key=total_bytes, reverse=True)
+        return buffer.shape, buffer.kind, buffer.role, buffer.cause, place
+
+    return grouped(live_at_peak(explanation), likeness)
 
 
-def by_shape_and_line(buffers: Iterable[LiveBuffer]) -> list[list[LiveBuffer]]:
-    """Groups of one shape, kind and source line, largest first."""
+def grouped(buffers: Iterable[LiveBuffer], key: Callable[[LiveBuffer], object]) -> list[list[LiveBuffer]]:
+    """Groups the buffers that have one key, and puts the largest group first."""
     groups: dict[object, list[LiveBuffer]] = {}
     for buffer in buffers:
-        groups.setdefault((buffer.shape, buffer.kind, buffer.source), []).append(buffer)
+        groups.setdefault(key(buffer), []).append(buffer)
     return sorted(groups.values(), key=total_bytes, reverse=True)
 
 
@@ -71,10 +74,6 @@ def _label(explanation: Explanation, buffer: Buffer, by: str, depth: int | None)
         return explanation.roles.of(buffer).value
     if by == "layer" and explanation.layers:
         return "/".join(explanation.layers.of(buffer)[:depth]) or "(no layer)"
-    return _place(explanation, buffer, by)
-
-
-def _place(explanation: Explanation, buffer: Buffer, by: str) -> str:
     attribution = explanation.attribution
     if buffer.allocation.kind in ("argument", "constant"):
         return f"({buffer.allocation.kind}s)"
@@ -86,27 +85,23 @@ def _place(explanation: Explanation, buffer: Buffer, by: str) -> str:
 
 
 def bands(explanation: Explanation) -> dict[str, list[int]]:
-    """Live bytes at each step, by finding's cause or else by kind. The bands add up to the timeline."""
-    timeline, diagnosis = explanation.timeline, explanation.diagnosis
+    """Splits the live bytes at each step by finding's cause, or else by kind. The bands add up to the timeline."""
+    diagnosis = explanation.diagnosis
+    names = ["argument", "constant", "output", "temporary", *(finding.cause for finding in diagnosis.findings[::-1])]
+    return split_timeline(explanation.timeline, names, lambda b: diagnosis.cause_of(b) or b.allocation.kind)
+
+
+def split_timeline(
+    timeline: Timeline, names: Iterable[_Name], name_of: Callable[[Buffer], _Name]
+) -> dict[_Name, list[int]]:
+    """Returns the live bytes at each step for each name that some buffer has, in the order of `names`."""
     length = len(timeline.live_bytes)
-    spans: dict[str, list[Span]] = {kind: [] for kind in ("argument", "constant", "output", "temporary")}
-    spans |= {finding.cause: [] for finding in reversed(diagnosis.findings)}
+    spans: dict[_Name, list[Span]] = {name: [] for name in names}
     for buffer in timeline.residents:
-        spans[diagnosis.cause_of(buffer) or buffer.allocation.kind].append((0, length, buffer.allocation.size_bytes))
+        spans[name_of(buffer)].append((0, length, buffer.allocation.size_bytes))
     for buffer, charged in timeline.charges.items():
-        spans[diagnosis.cause_of(buffer) or "temporary"] += charged
+        spans[name_of(buffer)] += charged
     return {name: series(found, length) for name, found in spans.items() if found}
-
-
-def role_bands(timeline: Timeline, roles: Roles) -> dict[Role, list[int]]:
-    """Live bytes at each step, by role. The bands add up to the timeline."""
-    length = len(timeline.live_bytes)
-    spans: dict[Role, list[Span]] = {role: [] for role in Role}
-    for buffer in timeline.residents:
-        spans[roles.of(buffer)].append((0, length, buffer.allocation.size_bytes))
-    for buffer, charged in timeline.charges.items():
-        spans[roles.of(buffer)] += charged
-    return {role: series(found, length) for role, found in spans.items() if found}
 
 
 def heap_offsets(timeline: Timeline) -> tuple[dict[Buffer, int], int]:

@@ -23,7 +23,9 @@ def sharding_of(explanation: Explanation) -> Sharding | None:
         devices=module.partitions,
         mesh=mesh_of(explanation.dump.unoptimised),
         arguments=_groups(attribution, splits, module.partitions),
-        replicated_bytes=_replicated_bytes(splits) if splits else None,
+        replicated_bytes=sum(buffer.allocation.size_bytes for buffer, split in splits.items() if split.parts == 1)
+        if splits
+        else None,
         gathered_bytes=_temporary_bytes(attribution, is_gathered),
         unreduced_bytes=_temporary_bytes(attribution, is_unreduced),
     )
@@ -32,10 +34,6 @@ def sharding_of(explanation: Explanation) -> Sharding | None:
 def _temporary_bytes(attribution: Attribution, counts: Callable[[Attribution, Buffer], bool]) -> int:
     at_peak = attribution.timeline.at_peak.items()
     return sum(size for b, size in at_peak if b.is_temporary and not b.value.shape.is_tuple and counts(attribution, b))
-
-
-def _replicated_bytes(splits: dict[Buffer, Split]) -> int:
-    return sum(buffer.allocation.size_bytes for buffer, split in splits.items() if split.parts == 1)
 
 
 def _groups(attribution: Attribution, splits: dict[Buffer, Split], devices: int) -> tuple[ShardedArguments, ...]:

@@ -200,9 +200,7 @@ def open_choice(
 
 
 def open_module(files: ModuleFiles) -> Analysis:
-    if target := current_target():
-        return _planned(Choice(files), target, None, None)
-    return Analysis(files, explain_choice(Choice(files)))
+    return open_choice(Choice(files), None)
 
 
 def as_analysis(subject: Path | Analysis, module: str | int | None) -> Analysis:

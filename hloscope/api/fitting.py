@@ -64,7 +64,14 @@ def fit(
     >>> [lever.lever for lever in fit("sample_dumps/gpu_cond_residuals", budget="1GiB").plan]
     ['recompute']
     """
-    budget_bytes, card = _budget_bytes(budget), _card(device)
+    target = current_target()
+    if budget is not None:
+        budget_bytes = parse_size(budget)
+    elif target:
+        budget_bytes = target.pool_bytes
+    else:
+        raise HloscopeError("fit needs a budget, such as 16GiB, or a target, whose usable pool is then the budget.")
+    card = device_named(device) if device else target.device if target else None
     if len(subjects) == 1 and isinstance(subjects[0], (list, tuple)):
         subjects = tuple(subjects[0])
     if not subjects:
@@ -75,21 +82,6 @@ def fit(
     if budget is None:  # a plan has the pool of the JAX version and the settings that its program ran with
         budget_bytes = min(explanation.record.limit_bytes or budget_bytes for explanation in explanations)
     return Fit(fit_dumps(explanations, budget_bytes, card))
-
-
-def _budget_bytes(budget: int | float | str | None) -> int:
-    if budget is not None:
-        return parse_size(budget)
-    if target := current_target():
-        return target.pool_bytes
-    raise HloscopeError("fit needs a budget, such as 16GiB, or a target, whose usable pool is then the budget.")
-
-
-def _card(name: str | None) -> Device | None:
-    if name:
-        return device_named(name)
-    target = current_target()
-    return target.device if target else None
 
 
 def _search(

@@ -14,7 +14,7 @@ from hloscope.dumps.find import find_modules
 from hloscope.dumps.streams import text_blocks
 from hloscope.model.errors import HloscopeError
 from hloscope.parse.logs.reading import parse_log
-from hloscope.render.json import SCHEMA, log_json
+from hloscope.render.json import SCHEMA, plain
 
 
 class NothingAboutMemoryError(HloscopeError):
@@ -42,9 +42,8 @@ class LogDiagnosis:
         self.warnings: list[LogWarning] = list(map(explain_hint, hints))
 
     def to_dict(self) -> dict[str, Any]:
-        return log_json(self.failures, self.warnings, self.notes) | {
-            "analysis": self.analysis and self.analysis.to_dict()
-        }
+        lists = {"failures": plain(self.failures), "warnings": plain(self.warnings), "notes": plain(self.notes)}
+        return {"schema": SCHEMA, **lists, "analysis": self.analysis and self.analysis.to_dict()}
 
     def _parts(self) -> list[Any]:
         from hloscope.render.terminal.explanation import explanation_parts

@@ -8,7 +8,7 @@ from __future__ import annotations
 import argparse
 import re
 
-from hloscope.analysis.diff import Growth, ModulePair, grown_past
+from hloscope.analysis.diff import Growth, grown_past
 from hloscope.api.diffing import diff
 from hloscope.cli import common
 from hloscope.dumps.output import output_format, write_atomically
@@ -46,11 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
         from hloscope.render.terminal.explanation import show
 
         show(diff_parts(result._difference, result.modules))
-    return _against_limit(result.modules, arguments.max_growth) if arguments.max_growth else 0
-
-
-def _against_limit(modules: list[ModulePair], allowed: Growth) -> int:
-    grown = grown_past(modules, allowed)
+    allowed = arguments.max_growth
+    grown = grown_past(result.modules, allowed) if allowed else []
     for pair in grown:
         limit = read_as(allowed.size_bytes) if allowed.size_bytes else f"{100 * allowed.share:g}%"
         common.warn(f"{pair.module} has grown to {format_bytes(pair.after_bytes or 0)}, by more than {limit}")

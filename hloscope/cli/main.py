@@ -55,7 +55,12 @@ def main(argv: list[str] | None = None) -> int:
     except SystemExit as stop:
         return int(stop.code or 0)
     try:
-        return _run(arguments)
+        if getattr(arguments, "target", None) is None:
+            return int(arguments.run(arguments))
+        from hloscope.api.targets import target
+
+        with target(arguments.target):
+            return int(arguments.run(arguments))
     except HloscopeError as error:
         return _fail(str(error))
     except OSError as error:
@@ -64,15 +69,6 @@ def main(argv: list[str] | None = None) -> int:
         return _fail("hloscope itself ran out of memory. Give it more, or pick a smaller module with --module.")
     except KeyboardInterrupt:
         return INTERRUPTED
-
-
-def _run(arguments: argparse.Namespace) -> int:
-    if getattr(arguments, "target", None) is None:
-        return int(arguments.run(arguments))
-    from hloscope.api.targets import target
-
-    with target(arguments.target):
-        return int(arguments.run(arguments))
 
 
 def _fail(message: str) -> int:

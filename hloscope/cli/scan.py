@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 from hloscope.analysis.scanning.modules import Survey, run_survey
-from hloscope.analysis.scanning.survey import Recompiled, Row, distinct, recompiled
+from hloscope.analysis.scanning.survey import Recompiled, distinct, recompiled
 from hloscope.analysis.scanning.workers import SCAN_GC_THRESHOLDS, dask_executor
 from hloscope.api.analysis import open_module
 from hloscope.cli import common
@@ -70,25 +70,18 @@ def run(arguments: argparse.Namespace) -> int:
     if file_format:
         write_atomically(arguments.output, _content(file_format, survey, repeats, arguments))
         common.warn(f"wrote {arguments.output}")
-    return _status(survey, arguments.budget)
-
-
-def _status(survey: Survey, budget_bytes: int | None) -> int:
-    rows = survey.rows
     if survey.was_interrupted:
         common.warn(f"interrupted: these are {len(rows):,} of {counted(len(survey.modules), 'module')}")
         return INTERRUPTED
     if all(row.error for row in rows):
         common.warn(f"no module could be read. {rows[0].error}")
         return BAD_INPUT
-    return _against_budget(rows, budget_bytes) if budget_bytes else 0
-
-
-def _against_budget(rows: list[Row], budget_bytes: int) -> int:
-    over = [row for row in rows if (row.allocated_bytes or 0) > budget_bytes]
+    if not arguments.budget:
+        return 0
+    over = [row for row in rows if (row.allocated_bytes or 0) > arguments.budget]
     unchecked = len([row for row in rows if row.error])
     caveat = f"; {unchecked:,} failed and could not be checked" if unchecked else ""
-    common.warn(f"{counted(len(over), 'module')} above the budget of {read_as(budget_bytes)}{caveat}")
+    common.warn(f"{counted(len(over), 'module')} above the budget of {read_as(arguments.budget)}{caveat}")
     return 1 if over else 0
 
 
@@ -117,14 +110,10 @@ def _content(file_format: str, survey: Survey, repeats: list[Recompiled], argume
 
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[int, int], None]]:
-    if not sys.stderr.isatty():
-        yield lambda done, whole: None
-        return
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    with Progress(
-        *Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True), transient=True
-    ) as bar:
+    columns, is_unseen = (*Progress.get_default_columns(), MofNCompleteColumn()), not sys.stderr.isatty()
+    with Progress(*columns, console=Console(stderr=True, quiet=is_unseen), transient=True, disable=is_unseen) as bar:
         task = bar.add_task("modules", total=None)
         yield lambda done, whole: bar.update(task, completed=done, total=whole)

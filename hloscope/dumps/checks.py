@@ -51,20 +51,15 @@ def check_against_hlo(assignment: Assignment, hlo: Module, ranges: LiveRanges | 
 
 
 def check_same_program(before: Module, after: Module, origin: str) -> None:
-    # Partitioning divides the arguments' shapes.
-    is_partitioned = max(before.partitions, after.partitions) > 1
-    if before.name != after.name or not (is_partitioned or _have_same_arguments(before, after)):
+    arguments: list[object] = [module.attributes.argument_shapes for module in (before, after)]
+    if max(before.partitions, after.partitions) > 1:  # partitioning divides the arguments' shapes
+        arguments = [None, None]
+    elif None in arguments:  # only then is the entry parsed
+        arguments = [{n: p.shape.logical_bytes for n, p in module.parameters.items()} for module in (before, after)]
+    if before.name != after.name or arguments[0] != arguments[1]:
         raise FormatError(
             f"{origin} and the optimised HLO beside it differ in name or arguments, so the folder mixes two runs"
         )
-
-
-def _have_same_arguments(before: Module, after: Module) -> bool:
-    stated = [module.attributes.argument_shapes for module in (before, after)]
-    if None not in stated:  # spares parsing the entry
-        return stated[0] == stated[1]
-    sizes = [{n: each.shape.logical_bytes for n, each in module.parameters.items()} for module in (before, after)]
-    return sizes[0] == sizes[1]
 
 
 def _keys(assignment: Assignment) -> set[ValueKey]:
@@ -88,16 +83,10 @@ def _without_memory(assignment: Assignment, scheduled: dict[str, Instruction], e
             yield name
 
 
-def _needs_no_memory(instruction: Instruction, entry_name: str) -> bool:
-    opcode = instruction.opcode
-    if opcode == "parameter" and instruction.computation != entry_name:
-        return True
-    return opcode in _HANDS_ON or opcode.endswith(("-done", "-update")) or not instruction.shape.logical_bytes
-
-
 def _own_values(instruction: Instruction, entry_name: str) -> list[ValueKey]:
     opcode, shape = instruction.opcode, instruction.shape
-    if _needs_no_memory(instruction, entry_name):
+    is_given = opcode == "parameter" and instruction.computation != entry_name
+    if is_given or opcode in _HANDS_ON or opcode.endswith(("-done", "-update")) or not shape.logical_bytes:
         return []
     if opcode.endswith("-start") or opcode in ("tuple", "copy", "send"):  # some of their elements are their operands
         return [(instruction.name, ())]

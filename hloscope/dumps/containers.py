@@ -7,34 +7,30 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import io
+import errno
 import os
 import re
 import shutil
 import stat
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import islice
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import IO, NamedTuple
 
 from hloscope.dumps.files import ARCHIVE_NAME, RECORD_NAME, DumpFile, could_be_renamed, read_file_name
 from hloscope.dumps.streams import decompressed, stream_errors
 from hloscope.dumps.text import MAX_FILE_BYTES, read_text
 from hloscope.model.errors import HloscopeError
-from hloscope.model.units import GIB, KIB, MIB, format_bytes
-
-if TYPE_CHECKING:
-    import tarfile
-    import zipfile
+from hloscope.model.units import GIB, KIB, format_bytes
 
 MAX_UNPACKED_BYTES = 64 * GIB
 MAX_MEMBERS = 2_000_000
 _PIECE_BYTES = 4 * KIB
-"""The least that zipfile reads."""
+"""Little is read at a time, since zipfile inflates every read of a bzip2 or LZMA member in full."""
 # *** Begin module_0000.jit_f.before_optimizations.txt ***
 _BEGIN = re.compile(r"\*\*\* Begin (\S{1,400}) \*\*\*\n")
+_NO_ROOM = "a temporary copy cannot be written ({}). Make room, or set TMPDIR to another place."
 
 
 class Allowance:
@@ -69,10 +65,9 @@ class _Member(NamedTuple):
 def measure_archive(archive: DumpFile, allowance: Allowance) -> dict[str, int]:
     """Holds the stated sizes against the limits, before anything is written. Gives the sizes of what is left out."""
     left_out = {}
-    with _members(archive) as members:
-        for member in members:
-            is_copied = _is_copied(member)
-            if is_copied:
+    with _unpacking(archive):
+        for member in _members(archive):
+            if is_copied := _is_copied(member):
                 allowance.check_file(member.name, member.size_bytes)
             else:
                 left_out[member.name] = member.size_bytes
@@ -81,20 +76,13 @@ def measure_archive(archive: DumpFile, allowance: Allowance) -> dict[str, int]:
 
 
 def unpack_archive(archive: DumpFile) -> str:
-    """For one that has been measured. Neither format gives more of a member than its stated size."""
-    with temporary_folder() as folder, _members(archive) as members:
-        for member in filter(_is_copied, members):
+    """Unpacks an archive that has been measured. Neither format gives more of a member than its stated size."""
+    with temporary_folder() as folder, _unpacking(archive):
+        for member in filter(_is_copied, _members(archive)):
             if member.open and (stream := member.open()):
                 with stream:
-                    copy_into(folder, member.name, _blocks(stream))
+                    copy_into(folder, member.name, iter(partial(stream.read, _PIECE_BYTES), b""))
     return folder
-
-
-def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
-    """zipfile inflates a bzip2 or LZMA member's every read in full, so it is asked for little at a time."""
-    pieces = iter(partial(stream.read, _PIECE_BYTES), b"")
-    while block := b"".join(islice(pieces, MIB // _PIECE_BYTES)):
-        yield block
 
 
 def split_printed_dump(file: DumpFile) -> str | None:
@@ -108,7 +96,7 @@ def split_printed_dump(file: DumpFile) -> str | None:
             seen[name] += 1  # a second process repeats the names
             if is_wanted(name):
                 part = text.partition(f"*** End {name} ***")[0].encode()
-                copy_into(folder, f"run-{seen[name]}/{name}" if seen[name] > 1 else name, iter([part]))
+                copy_into(folder, f"run-{seen[name]}/{name}" if seen[name] > 1 else name, [part])
     return folder
 
 
@@ -121,9 +109,11 @@ def is_wanted(path: str) -> bool:
 
 @contextlib.contextmanager
 def temporary_folder() -> Iterator[str]:
-    """It outlives the block, unless that fails."""
-    with _writing():
+    """Yields a folder that lasts until Python exits, unless the block fails."""
+    try:
         folder = tempfile.mkdtemp(prefix="hloscope-")
+    except OSError as error:
+        raise HloscopeError(_NO_ROOM.format(error)) from None
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     try:
         yield folder
@@ -132,25 +122,17 @@ def temporary_folder() -> Iterator[str]:
         raise
 
 
-def copy_into(folder: str, name: str, blocks: Iterator[bytes]) -> None:
-    """A failure to write is told apart from a failure to read, which passes on."""
+def copy_into(folder: str, name: str, blocks: Iterable[bytes]) -> None:
+    """Writes one file. An error that comes from reading the blocks passes on, for the caller to word."""
     target = os.path.join(folder, *_parts(name))
-    with _writing():
-        os.makedirs(os.path.dirname(target), exist_ok=True)
-        open(target, "wb").close()
-    for block in blocks:
-        with _writing(), open(target, "ab") as copy:
-            copy.write(block)
-
-
-@contextlib.contextmanager
-def _writing() -> Iterator[None]:
     try:
-        yield
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        with open(target, "wb") as copy:
+            copy.writelines(blocks)
     except OSError as error:
-        raise HloscopeError(
-            f"a temporary copy cannot be written ({error}). Make room, or set TMPDIR to another place."
-        ) from None
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or str(error.filename).startswith(folder):
+            raise HloscopeError(_NO_ROOM.format(error)) from None
+        raise
 
 
 def _parts(name: str) -> list[str]:
@@ -167,43 +149,39 @@ def _is_copied(member: _Member) -> bool:
     return member.size_bytes <= MAX_FILE_BYTES or bool(read_file_name(name) or ARCHIVE_NAME.search(name))
 
 
+def _members(archive: DumpFile) -> Iterator[_Member]:
+    """Yields the members of a zip or tar file. Each can be opened until the next is asked for."""
+    import tarfile
+    import zipfile
+
+    with open(archive.path, "rb") as raw:
+        # zipfile.is_zipfile looks at the end, and so takes a tar file that holds a zip file for one.
+        if raw.peek(4).startswith((b"PK\3\4", b"PK\5\6")):
+            with zipfile.ZipFile(raw) as zipped:
+                for entry in zipped.infolist():
+                    is_link = stat.S_ISLNK(entry.external_attr >> 16)
+                    yield _Member(entry.filename, entry.file_size, None if is_link else partial(zipped.open, entry))
+            return
+        sizes: dict[str, int] = {}
+        with decompressed(raw) as plain, tarfile.open(fileobj=plain, mode="r:") as tarred:
+            for member in tarred:
+                # A hard link is read from within the archive: tools that remove duplicates make them.
+                size_bytes = sizes.get(os.path.normpath(member.linkname), 0) if member.islnk() else member.size
+                sizes[os.path.normpath(member.name)] = size_bytes
+                has_content = member.isfile() or member.islnk()
+                yield _Member(member.name, size_bytes, partial(tarred.extractfile, member) if has_content else None)
+
+
 @contextlib.contextmanager
-def _members(archive: DumpFile) -> Iterator[Iterator[_Member]]:
+def _unpacking(archive: DumpFile) -> Iterator[None]:
     import tarfile
     import zipfile
 
     try:
-        with contextlib.ExitStack() as stack:
-            raw = stack.enter_context(open(archive.path, "rb"))
-            if _is_zip(raw):
-                yield _zip_members(stack.enter_context(zipfile.ZipFile(raw)))
-            else:
-                plain = stack.enter_context(decompressed(raw))
-                yield _tar_members(stack.enter_context(tarfile.open(fileobj=plain, mode="r:")))
+        yield
     # zipfile raises RuntimeError for encrypted members and unknown methods, and tarfile KeyError for broken links.
     except stream_errors(tarfile.TarError, zipfile.BadZipFile, RuntimeError, KeyError, UnicodeError) as error:
         reason = str(error).partition("\n")[0].rstrip(":")
         raise HloscopeError(
             f"{archive}: cannot be unpacked ({reason}). Copy the archive again, or unpack it yourself."
         ) from None
-
-
-def _is_zip(raw: io.BufferedReader) -> bool:
-    """By its start. zipfile.is_zipfile looks at the end, and so takes a tar file that holds a zip file for one."""
-    return raw.peek(4).startswith((b"PK\3\4", b"PK\5\6"))
-
-
-def _zip_members(archive: zipfile.ZipFile) -> Iterator[_Member]:
-    for member in archive.infolist():
-        is_link = stat.S_ISLNK(member.external_attr >> 16)
-        yield _Member(member.filename, member.file_size, None if is_link else partial(archive.open, member))
-
-
-def _tar_members(archive: tarfile.TarFile) -> Iterator[_Member]:
-    sizes: dict[str, int] = {}
-    for member in archive:
-        # A hard link is read from within the archive: tools that remove duplicates make them.
-        size_bytes = sizes.get(os.path.normpath(member.linkname), 0) if member.islnk() else member.size
-        sizes[os.path.normpath(member.name)] = size_bytes
-        has_content = member.isfile() or member.islnk()
-        yield _Member(member.name, size_bytes, partial(archive.extractfile, member) if has_content else None)

@@ -82,13 +82,8 @@ def read_file_name(file_name: str) -> FileName | None:
     name, is_tpu = _TPU_REVISION.subn("", found[3][: stage.start()])
     backend = stage[2][-4:-1] if stage[2] else None
     variant = (found[1] or "") + (stage[5] or "")
-    return FileName(int(found[2]), name.removeprefix("."), _role(stage), "tpu" if is_tpu else backend, variant)
-
-
-def _role(stage: re.Match[str]) -> str:
-    if stage[1]:
-        return BEFORE
-    return TARGET if stage[4] else _ROLES[stage[3]]
+    role = BEFORE if stage[1] else TARGET if stage[4] else _ROLES[stage[3]]
+    return FileName(int(found[2]), name.removeprefix("."), role, "tpu" if is_tpu else backend, variant)
 
 
 def could_be_renamed(file_name: str) -> bool:

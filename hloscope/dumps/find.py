@@ -102,32 +102,23 @@ class _Search:
         measured = []
         for archive in archives:
             if depth >= MAX_ARCHIVE_NESTING:
-                self._pass_over(archive)
+                limit = f"more than {MAX_ARCHIVE_NESTING} deep, the limit"
+                self.past_limit = f"{archive}: archives are nested {limit}. Unpack the outer one."
+                if self.problems is not None:
+                    self.problems.append((str(archive), self.past_limit))
                 continue
             allowance = outer or Allowance(str(archive))
             with self._noting(str(archive)):
-                self._leave_out(archive, measure_archive(archive, allowance))
+                for name, size_bytes in measure_archive(archive, allowance).items():
+                    self.left_out.append(name)
+                    if size_bytes > MAX_FILE_BYTES:
+                        limit = f"larger than {format_bytes(MAX_FILE_BYTES)}, the limit"
+                        self.past_limit = f"{archive}: holds no dump but perhaps {name}, which is {limit}."
                 measured.append((archive, allowance))
         for archive, allowance in measured:
             with self._noting(str(archive)):
                 allowance.take(0, files=0)  # raises if a later archive has used it up
                 yield from self.tree(unpack_archive(archive), str(archive), depth + 1, allowance)
-
-    def _leave_out(self, archive: DumpFile, sizes: Mapping[str, int]) -> None:
-        self.left_out += sizes
-        for name, size_bytes in sizes.items():
-            if size_bytes > MAX_FILE_BYTES:
-                limit = format_bytes(MAX_FILE_BYTES)
-                self.past_limit = (
-                    f"{archive}: holds no dump but perhaps {name}, which is larger than {limit}, the limit."
-                )
-
-    def _pass_over(self, archive: DumpFile) -> None:
-        self.past_limit = (
-            f"{archive}: archives are nested more than {MAX_ARCHIVE_NESTING} deep, the limit. Unpack the outer one."
-        )
-        if self.problems is not None:
-            self.problems.append((str(archive), self.past_limit))
 
     @contextlib.contextmanager
     def _noting(self, place: str) -> Iterator[None]:
@@ -147,18 +138,10 @@ def _modules_with(file: DumpFile, directory: str, shown: str | None) -> list[Mod
         files["renamed"] = file  # so that it is looked at whatever its ending
     else:
         files = {other: found for other, found in files.items() if module_number(other) in (number, None)}
-    return _closest(group_files(directory, files), file, number)
-
-
-def _closest(modules: list[ModuleFiles], file: DumpFile, number: int | None) -> list[ModuleFiles]:
-    """The file may be one that is not read, such as a proto, or a copy of one that is."""
+    modules = group_files(directory, files)
+    # The file may be one that is not read, such as a proto, or a copy of one that is.
     modules = [m for m in modules if file in m.files.values()] or [m for m in modules if m.number == number]
-    return [m for m in modules if f".{m.name}." in os.path.basename(file.path)] or modules
-
-
-def _is_file(entry: os.DirEntry[str]) -> bool:
-    """A broken link counts, so that reading it says so. A pipe does not, since it would block."""
-    return entry.is_file() or (entry.is_symlink() and not os.path.exists(entry.path))
+    return [m for m in modules if f".{m.name}." in name] or modules
 
 
 def _list(directory: str, shown: str | None) -> tuple[dict[str, DumpFile], list[str]]:
@@ -167,7 +150,8 @@ def _list(directory: str, shown: str | None) -> tuple[dict[str, DumpFile], list[
     try:
         with os.scandir(directory or ".") as entries:
             for entry in entries:
-                if _is_file(entry):
+                # A broken link counts, so that reading it says so. A pipe does not, since it would block.
+                if entry.is_file() or (entry.is_symlink() and not os.path.exists(entry.path)):
                     files[entry.name] = DumpFile(os.path.join(directory, entry.name), shown and f"{shown}/{entry.name}")
                 elif entry.is_dir() and not entry.name.startswith((".", "__MACOSX")):
                     folders.append(entry.name)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from hloscope.dumps import files as roles
@@ -100,22 +100,14 @@ def _is_same(one: DumpFile, other: DumpFile) -> bool:
 def _adopt(modules: list[ModuleFiles], directory: str, role: str, name: str, file: DumpFile) -> None:
     """Gives a renamed file to the module that lacks it. Reading the module later checks that they agree."""
     related = [at for at, module in enumerate(modules) if not name or module.name in (name, "")]
-    if _is_copy(file, role, map(modules.__getitem__, related[:_MOST_COMPARED])):
+    if any(role in modules[at].files and _is_same(modules[at].files[role], file) for at in related[:_MOST_COMPARED]):
         return
     lacking = [at for at in related if role not in modules[at].files]
     if lacking:
-        at = lacking[0] if name else _owner(modules, lacking, file)
+        at = lacking[0] if name or len(lacking) == 1 else min(lacking, key=lambda at: _mismatch(modules[at], file))
         modules[at] = replace(modules[at], name=modules[at].name or name, files={**modules[at].files, role: file})
     else:
         modules.append(ModuleFiles(directory, None, name, None, {role: file}))
-
-
-def _is_copy(file: DumpFile, role: str, modules: Iterable[ModuleFiles]) -> bool:
-    return any(role in module.files and _is_same(module.files[role], file) for module in modules)
-
-
-def _owner(modules: list[ModuleFiles], candidates: list[int], plan: DumpFile) -> int:
-    return candidates[0] if len(candidates) == 1 else min(candidates, key=lambda at: _mismatch(modules[at], plan))
 
 
 def _mismatch(module: ModuleFiles, file: DumpFile) -> tuple[int, int]:

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 
 from hloscope.dumps.files import ARCHIVE_NAME, PRINTED_MARK, RECORD_NAME, DumpFile, module_number, read_file_name
 from hloscope.dumps.grouping import head_of, recognise
@@ -27,27 +28,23 @@ def write_atomically(path: str | os.PathLike[str], content: bytes | str) -> None
 
 
 def write_together(contents: Mapping[str, bytes | str]) -> None:
-    """No file is replaced until all of them are on the disk."""
-    staged: dict[str, str] = {}
-    try:
+    """Writes several files by their paths. None is replaced until all of them are on the disk."""
+    staged: dict[str, Path] = {}
+    with contextlib.ExitStack() as stack:
         for path, content in contents.items():
             data = content.encode(errors="replace") if isinstance(content, str) else content
+            real = os.path.realpath(path)
             with _writing(path):
-                if kind := _input_at(os.path.realpath(path), data):
+                if kind := _input_at(real, data):
                     raise HloscopeError(f"{path}: is {kind}. Choose another name for the output.")
                 if os.path.isfile(path) or not os.path.exists(path):  # a pipe or a device is written in place
-                    staged[path] = os.path.join(
-                        os.path.dirname(os.path.realpath(path)), f".{os.urandom(16).hex()}.part"
-                    )
-                with open(staged.get(path, path), "wb") as stream:
-                    stream.write(data)
+                    staged[path] = Path(os.path.dirname(real), f".{os.urandom(16).hex()}.part")
+                    staged[path].touch()
+                    stack.callback(staged[path].unlink, missing_ok=True)
+                staged.get(path, Path(path)).write_bytes(data)
         for path, staging in staged.items():
             with _writing(path):
-                os.replace(staging, os.path.realpath(path))
-    finally:
-        for staging in staged.values():
-            with contextlib.suppress(OSError):
-                os.unlink(staging)
+                staging.replace(os.path.realpath(path))
 
 
 @contextlib.contextmanager
@@ -61,37 +58,22 @@ def _writing(path: str) -> Iterator[None]:
 
 
 def _input_at(path: str, data: bytes) -> str | None:
-    """What `data` would destroy. It goes by what is there, so that it holds for every caller and for renamed files."""
-    name, file = os.path.basename(path), DumpFile(path)
-    if name == RECORD_NAME and _is_place_of_record(path) and not _is_record(data):
-        return "where a capture keeps its record"
+    """Names the input that writing `data` would destroy. It goes by content, so that it holds for renamed files."""
+    (folder, name), file = os.path.split(path), DumpFile(path)
+    if name == RECORD_NAME and not _is_record(data):
+        is_in_dump = any(other.startswith("run-") or read_file_name(other) for other in os.listdir(folder))
+        if is_in_dump or (os.path.isfile(path) and _is_record(Path(path).read_bytes())):
+            return "where a capture keeps its record"
     if not os.path.isfile(path):
         return None
-    if _is_dump_file(name, file):
+    is_dumped = module_number(name) is not None and name.endswith((".txt", ".pb", ".pbtxt"))
+    if is_dumped or read_file_name(name) or recognise(file) or PRINTED_MARK in head_of(file):
         return "a file of a dump"
     if name.endswith(".py"):
         return "a source file"
-    return "an archive" if _is_other_archive(path, data) else None
-
-
-def _is_other_archive(path: str, data: bytes) -> bool:
-    """A bundle may replace an earlier one. `share` sees to it that this is not the one that it read."""
+    # A bundle may replace an earlier one. `share` sees to it that this is not the one that it read.
     is_bundle = path.lower().endswith(".zip") and data.startswith(b"PK")
-    return not is_bundle and bool(ARCHIVE_NAME.search(path) or is_archive(path))
-
-
-def _is_dump_file(name: str, file: DumpFile) -> bool:
-    is_dumped = module_number(name) is not None and name.endswith((".txt", ".pb", ".pbtxt"))
-    return bool(is_dumped or read_file_name(name) or recognise(file)) or PRINTED_MARK in head_of(file)
-
-
-def _is_place_of_record(path: str) -> bool:
-    if any(name.startswith("run-") or read_file_name(name) for name in os.listdir(os.path.dirname(path))):
-        return True
-    if not os.path.isfile(path):
-        return False
-    with open(path, "rb") as stream:
-        return _is_record(stream.read())
+    return "an archive" if not is_bundle and (ARCHIVE_NAME.search(path) or is_archive(path)) else None
 
 
 def _is_record(data: bytes) -> bool:

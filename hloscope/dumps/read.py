@@ -87,12 +87,15 @@ def _read_plan(
     files = module.files
     origin, text = str(files[ASSIGNMENT]), read_text(files[ASSIGNMENT])
     assignment = parse_assignment(text, origin, backend)
-    ranges = None
+    ranges, total = None, parse_total(text)
     if RANGES in files:
         ranges = parse_live_ranges(read_text(files[RANGES]), str(files[RANGES]))
-    elif parse_total(text) is not None:  # the older, single file
+    elif total is not None:  # the older, single file
         ranges = parse_live_ranges(text, origin)
-    total = _stated_total(module, text)
+    if total is None and VALUES in files:
+        total = parse_total(read_text(files[VALUES], head_bytes=TOTAL_HEAD_BYTES))
+        if total is None:
+            raise FormatError(f"{files[VALUES]}: cut short before 'Total bytes used'")
     if total is not None and total != assignment.total_bytes:
         raise FormatError(
             f"{origin}: its allocations add up to {assignment.total_bytes:,} bytes where XLA states {total:,}, "
@@ -104,19 +107,6 @@ def _read_plan(
         checks.check_last_allocation(assignment, origin)
     if optimised:
         checks.check_against_hlo(assignment, optimised, ranges, origin)
-    return assignment, ranges, _plan_notes(optimised, ranges, total)
-
-
-def _stated_total(module: ModuleFiles, assignment_text: str) -> int | None:
-    total = parse_total(assignment_text)
-    if total is None and VALUES in module.files:
-        total = parse_total(read_text(module.files[VALUES], head_bytes=TOTAL_HEAD_BYTES))
-        if total is None:
-            raise FormatError(f"{module.files[VALUES]}: cut short before 'Total bytes used'")
-    return total
-
-
-def _plan_notes(optimised: Module | None, ranges: LiveRanges | None, total: int | None) -> list[str]:
     notes = []
     if ranges is None and optimised and optimised.is_scheduled:
         notes.append("XLA's live ranges are not in this dump, so they are computed from the schedule.")
@@ -126,4 +116,4 @@ def _plan_notes(optimised: Module | None, ranges: LiveRanges | None, total: int 
         if ranges is None and total is None:
             notes.append("No other file states the total, so a cut between two allocations would go unnoticed.")
         notes.append("The optimised HLO (after_optimizations.txt) is missing, so causes and source lines are unknown.")
-    return notes
+    return assignment, ranges, notes

@@ -7,11 +7,11 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, fields
 from functools import lru_cache
 from typing import Any
 
-from hloscope.dumps.files import ModuleFiles
+from hloscope.dumps.files import RECORD_NAME, ModuleFiles
 from hloscope.dumps.output import write_atomically
 from hloscope.dumps.text import read_text
 from hloscope.model.eager import EagerOp, EagerRun, EagerSide, MeasuredStep
@@ -19,7 +19,6 @@ from hloscope.model.errors import FormatError, HloscopeError
 from hloscope.model.hlo import Source
 from hloscope.model.record import Ending, GpuReading, Record
 
-FILE_NAME = "hloscope.json"
 FORMAT = 1
 Json = dict[str, Any]
 _MOST_LEVELS = 3  # a module lies in DIR, DIR/run-001 or DIR/run-001/host-pid
@@ -27,7 +26,7 @@ _MOST_LEVELS = 3  # a module lies in DIR, DIR/run-001 or DIR/run-001/host-pid
 
 def save_run(directory: str, entry: Json) -> None:
     """Adds the entry, or replaces that of the same folder."""
-    path = os.path.join(directory, FILE_NAME)
+    path = os.path.join(directory, RECORD_NAME)
     with _locked(directory):
         try:
             stored: Json = _read(path) if os.path.exists(path) else {"format": FORMAT, "runs": []}
@@ -51,24 +50,24 @@ def save_module(module: ModuleFiles, directory: str, record: Record | None = Non
     if run := find_run(module.directory):
         readings = run.get("gpu", {})
         own = readings.get(os.path.basename(module.directory)) or readings.get(".")
-        save_run(directory, {**_with_own_names(run, module), "folder": ".", "gpu": {".": own} if own else {}})
+        entry, key = (
+            {**run, "folder": ".", "gpu": {".": own} if own else {}},
+            module_key(module.directory, module.number),
+        )
+        if entry.pop("named_module", key) != key:
+            entry.pop("argument_names", None)
+        if run.get("out_of_memory_in") == key:
+            entry["ending"] = Ending.OUT_OF_MEMORY_HERE.value
+        save_run(directory, entry)
     elif record is not None and record != Record():
         save_run(directory, {"folder": ".", **record_json(record)})
-
-
-def _with_own_names(run: Json, module: ModuleFiles) -> Json:
-    names = _names(run, module_key(module.directory, module.number))
-    rest = {key: value for key, value in run.items() if key not in ("argument_names", "named_module")}
-    if run.get("out_of_memory_in") == module_key(module.directory, module.number):
-        rest["ending"] = Ending.OUT_OF_MEMORY_HERE.value
-    return rest | {"argument_names": names} if names else rest
 
 
 def find_run(module_directory: str) -> Json | None:
     """The entry for the folder that a module lies in: DIR, DIR/run-001 or DIR/run-001/host-pid."""
     folder = top = os.path.abspath(module_directory)
     for _ in range(_MOST_LEVELS):
-        if os.path.isfile(path := os.path.join(top, FILE_NAME)):
+        if os.path.isfile(path := os.path.join(top, RECORD_NAME)):
             own = os.path.relpath(folder, top).split(os.sep)[0]
             status = os.stat(path)
             runs = _cached(path, status.st_mtime_ns, status.st_ino)["runs"]
@@ -92,14 +91,38 @@ def read_record(module_directory: str, number: int | None = None) -> Record:
 
 
 def record_from(run: Json, module_directory: str, number: int | None = None) -> Record:
-    """What a run's entry says about the process that dumped into `module_directory`."""
+    """Returns what a run's entry says about the process that dumped into `module_directory`."""
+    key = module_key(module_directory, number)
     try:
-        record = _record(run, os.path.basename(os.path.abspath(module_directory)))
-        names = _names(run, module_key(module_directory, number))
-        record = replace(record, ending=_ending(run, module_key(module_directory, number)))
-        return replace(record, argument_names={int(parameter): str(name) for parameter, name in names.items()})
+        readings, settings = run.get("gpu", {}), run.get("pool_settings")
+        reading = readings.get(key.partition("/")[0]) or readings.get(".")
+        # A run that has several modules says whose arguments it names.
+        names = run.get("argument_names", {}) if run.get("named_module", key) == key else {}
+        ending = None
+        if run.get("out_of_memory_in") == key:
+            ending = Ending.OUT_OF_MEMORY_HERE
+        elif "ending" in run:
+            ending = Ending(run["ending"])
+        elif "exit_status" in run:
+            ending = Ending.FAILED if run["exit_status"] else Ending.FINISHED
+        return Record(
+            versions={str(name): str(version) for name, version in run.get("versions", {}).items()},
+            function=run.get("function") and str(run["function"]),
+            eager=eager_sides_from(run.get("eager", ())),
+            graph_mode_bytes=max(map(int, run.get("graph_mode_peaks", ())), default=None),
+            gpu=GpuReading(**{f.name: reading[f.name] for f in fields(GpuReading)}) if reading else None,
+            limit_bytes=run.get("limit_bytes") and int(run["limit_bytes"]),
+            quotes={f: {int(n): str(text) for n, text in lines.items()} for f, lines in run.get("quotes", {}).items()},
+            loops={f: {int(n): int(loop) for n, loop in lines.items()} for f, lines in run.get("loops", {}).items()},
+            notes=tuple(map(str, run.get("notes", ()))),
+            replicas=int(run.get("replicas", 1)),
+            target=str(run["target"]) if run.get("target") else None,
+            pool_settings=None if settings is None else {str(name): str(value) for name, value in settings.items()},
+            argument_names={int(parameter): str(name) for parameter, name in names.items()},
+            ending=ending,
+        )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        return Record(notes=(f"{FILE_NAME} is damaged ({error!r}). Its measurements are left out.",))
+        return Record(notes=(f"{RECORD_NAME} is damaged ({error!r}). Its measurements are left out.",))
 
 
 @lru_cache(maxsize=4)
@@ -119,40 +142,6 @@ def _read(path: str) -> Json:
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise FormatError(f"{path}: cannot be read ({error!r})") from None
     return stored
-
-
-def _names(run: Json, module: str) -> Any:
-    """A run that has several modules says whose arguments it names."""
-    return run.get("argument_names", {}) if run.get("named_module", module) == module else {}
-
-
-def _ending(run: Json, module: str) -> Ending | None:
-    if run.get("out_of_memory_in") == module:
-        return Ending.OUT_OF_MEMORY_HERE
-    if "ending" in run:
-        return Ending(run["ending"])
-    if "exit_status" not in run:
-        return None
-    return Ending.FAILED if run["exit_status"] else Ending.FINISHED
-
-
-def _record(run: Json, process: str) -> Record:
-    readings = run.get("gpu", {})
-    reading, settings = readings.get(process) or readings.get("."), run.get("pool_settings")
-    return Record(
-        versions={str(name): str(version) for name, version in run.get("versions", {}).items()},
-        function=run.get("function") and str(run["function"]),
-        eager=eager_sides_from(run.get("eager", ())),
-        graph_mode_bytes=max(map(int, run.get("graph_mode_peaks", ())), default=None),
-        gpu=GpuReading(**{f.name: reading[f.name] for f in fields(GpuReading)}) if reading else None,
-        limit_bytes=run.get("limit_bytes") and int(run["limit_bytes"]),
-        quotes={f: {int(n): str(text) for n, text in lines.items()} for f, lines in run.get("quotes", {}).items()},
-        loops={f: {int(n): int(loop) for n, loop in lines.items()} for f, lines in run.get("loops", {}).items()},
-        notes=tuple(map(str, run.get("notes", ()))),
-        replicas=int(run.get("replicas", 1)),
-        target=str(run["target"]) if run.get("target") else None,
-        pool_settings=None if settings is None else {str(name): str(value) for name, value in settings.items()},
-    )
 
 
 def eager_sides_from(every_series: Iterable[Json]) -> tuple[tuple[tuple[str, ...], EagerSide], ...]:
@@ -201,21 +190,12 @@ def record_json(record: Record) -> Json:
 
 
 def _series_json(arguments: tuple[str, ...], side: EagerSide) -> Json:
-    return {
-        "arguments": list(arguments),
-        "method": side.method,
-        "steps": [asdict(step) for step in side.steps],
-        "cheapest": _run_json(side.cheapest),
-        "dearest": _run_json(side.heaviest),
-    }
-
-
-def _run_json(run: EagerRun) -> Json:
-    ops = []
-    for op, live_bytes in zip(run.ops, run.live_bytes, strict=True):
-        file, line = (op.source.file, op.source.line) if op.source else (None, None)
-        ops.append([op.op_name, file, line, live_bytes])
-    return {"ops": ops, "arrays": list(run.arrays)}
+    series: Json = {"arguments": list(arguments), "method": side.method, "steps": list(map(asdict, side.steps))}
+    for name, run in (("cheapest", side.cheapest), ("dearest", side.heaviest)):
+        ops = zip(run.ops, run.live_bytes, strict=True)
+        rows = [[op.op_name, *(op.source or (None, None)), live_bytes] for op, live_bytes in ops]
+        series[name] = {"ops": rows, "arrays": list(run.arrays)}
+    return series
 
 
 @contextlib.contextmanager

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from hloscope.model.hlo import Source
 
@@ -38,22 +40,16 @@ class SourceText:
         lines = self.lines(source.file)
         return lines[source.line - 1].strip() if 0 < source.line <= len(lines) else None
 
-    def _places(self, file: str) -> list[str]:
-        parts = file.replace("\\", "/").split("/")
-        given = [os.path.join(self._source_dir, *parts[at:]) for at in range(len(parts))] if self._source_dir else []
-        return [*given, file, *(os.path.join(folder, parts[-1]) for folder in self._beside)]
-
     def _read(self, file: str) -> Sequence[str]:
         # A dump can come from anyone and a report goes to others, so nothing but Python source is ever quoted.
         if file in linecache.cache and not os.path.exists(file):  # a notebook's cell
             return [line.rstrip("\n") for line in linecache.getlines(file)]
         if not file.endswith(".py") or "\0" in file:
             return []
-        for path in self._places(file):
-            try:
+        parts = file.replace("\\", "/").split("/")
+        given = [os.path.join(self._source_dir, *parts[at:]) for at in range(len(parts))] if self._source_dir else []
+        for path in [*given, file, *(os.path.join(folder, parts[-1]) for folder in self._beside)]:
+            with contextlib.suppress(OSError):
                 if os.path.isfile(path) and os.path.getsize(path) <= _MAX_SOURCE_BYTES:
-                    with open(path, encoding="utf-8", errors="replace") as stream:
-                        return stream.read().split("\n")
-            except OSError:
-                continue
+                    return Path(path).read_text(encoding="utf-8", errors="replace").split("\n")
         return []

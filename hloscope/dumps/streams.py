@@ -25,18 +25,15 @@ _OTHER_ZERO_SHARE = 0.1
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma", b"\x28\xb5\x2f\xfd": "zstandard"}
 
 
-def compression_of(head: bytes) -> str | None:
-    return next((module for magic, module in _COMPRESSIONS.items() if head.startswith(magic)), None)
-
-
 @contextlib.contextmanager
 def decompressed(stream: IO[bytes]) -> Iterator[IO[bytes]]:
     """By content, not by name. The stream itself stays open."""
-    if isinstance(stream, io.BufferedReader):
-        module = compression_of(stream.peek(8))
+    if isinstance(stream, io.BufferedReader):  # a pipe cannot seek
+        head = stream.peek(8)
     else:
-        module = compression_of(stream.read(8))
+        head = stream.read(8)
         stream.seek(0)
+    module = next((module for magic, module in _COMPRESSIONS.items() if head.startswith(magic)), None)
     try:
         opened = import_module(module).open(stream, "rb") if module else contextlib.nullcontext(stream)
     except ImportError:
@@ -75,24 +72,21 @@ def encoding_of(head: bytes) -> str:
 def text_blocks(stream: IO[bytes], origin: str, problems: list[str]) -> Iterator[str]:
     """A log in blocks that end with a line where they can. If it breaks off, what came before still counts."""
     with decompressed(stream) as source:
-        yield from _blocks(source, _BLOCK_BYTES if source is stream else _COMPRESSED_BLOCK_BYTES, origin, problems)
-
-
-def _blocks(source: IO[bytes], read_bytes: int, origin: str, problems: list[str]) -> Iterator[str]:
-    decoder, rest, is_done = None, "", False
-    while not is_done:
-        data = bytearray()
-        try:
-            while len(data) < _BLOCK_BYTES and (part := source.read(read_bytes)):
-                data += part
-            is_done = len(data) < _BLOCK_BYTES
-        except stream_errors() as error:
-            if decoder is None and not data:
-                raise HloscopeError(f"{origin}: cannot be read ({error}). Copy the log again.") from None
-            problems.append(f"{origin} breaks off ({error}), so only its start was read.")
-            is_done = True
-        decoder = decoder or codecs.getincrementaldecoder(encoding_of(bytes(data[:_SAMPLE_BYTES])))("replace")
-        text = rest + decoder.decode(bytes(data), is_done)
-        cut = len(text) if is_done else text.rfind("\n") + 1 or len(text)
-        yield text[:cut]
-        rest = text[cut:]
+        read_bytes = _BLOCK_BYTES if source is stream else _COMPRESSED_BLOCK_BYTES
+        decoder, rest, is_done = None, "", False
+        while not is_done:
+            data = bytearray()
+            try:
+                while len(data) < _BLOCK_BYTES and (part := source.read(read_bytes)):
+                    data += part
+                is_done = len(data) < _BLOCK_BYTES
+            except stream_errors() as error:
+                if decoder is None and not data:
+                    raise HloscopeError(f"{origin}: cannot be read ({error}). Copy the log again.") from None
+                problems.append(f"{origin} breaks off ({error}), so only its start was read.")
+                is_done = True
+            decoder = decoder or codecs.getincrementaldecoder(encoding_of(bytes(data[:_SAMPLE_BYTES])))("replace")
+            text = rest + decoder.decode(bytes(data), is_done)
+            cut = len(text) if is_done else text.rfind("\n") + 1 or len(text)
+            yield text[:cut]
+            rest = text[cut:]

@@ -26,21 +26,13 @@ _LINE_END = re.compile(r"(?<![ \t\r])[ \t\r]+\n")
 
 
 def read_text(file: DumpFile, *, head_bytes: int | None = None) -> str:
-    """The text as XLA wrote it. With `head_bytes`, only its start."""
-    try:
-        return unwrapped(_decoded(read_bytes(file, head_bytes)), str(file))
-    except MemoryError:
-        raise HloscopeError(f"{file}: does not fit in this process's memory. Give it more.") from None
-
-
-def read_bytes(file: DumpFile, head_bytes: int | None) -> bytes:
-    """Decompressed, and within the limits."""
+    """Returns the text as XLA wrote it. With `head_bytes`, only its start is read."""
     try:
         with open(file.path, "rb") if file.data is None else io.BytesIO(file.data) as stream:
-            if head_bytes is None:
-                return _whole(stream, file)
-            with decompressed(stream) as plain:
-                return plain.read(head_bytes)
+            text = _decoded(_read(stream, file, head_bytes))
+        return unwrapped(text, str(file))
+    except MemoryError:
+        raise HloscopeError(f"{file}: does not fit in this process's memory. Give it more.") from None
     except stream_errors() as error:
         reason = getattr(error, "strerror", None) or error
         raise HloscopeError(f"{file}: cannot be read ({reason}). Check its permissions, or copy it again.") from None
@@ -59,7 +51,10 @@ def _decoded(data: bytes) -> str:
     return text
 
 
-def _whole(stream: IO[bytes], file: DumpFile) -> bytes:
+def _read(stream: IO[bytes], file: DumpFile, head_bytes: int | None) -> bytes:
+    if head_bytes is not None:
+        with decompressed(stream) as plain:
+            return plain.read(head_bytes)
     if stream.seek(0, io.SEEK_END) > MAX_FILE_BYTES:
         raise _too_large(file, "is larger than", MAX_FILE_BYTES)
     kept, size_bytes = [], 0

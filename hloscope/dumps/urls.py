@@ -33,7 +33,14 @@ def is_url(path: str) -> bool:
 
 
 def download(url: str) -> Download:
-    system, path = _file_system(url)
+    try:
+        import fsspec
+
+        system, path = fsspec.core.url_to_fs(url)
+    except ImportError as error:
+        raise MissingDependencyError(f"Reading {url} ({error})", "'fsspec[http]' (or gcsfs, s3fs)") from None
+    except ValueError as error:
+        raise HloscopeError(f"{url}: is not a URL that fsspec can read ({error}).") from None
     url, path = url.rstrip("/"), path.rstrip("/")
     with _reading(url):
         is_file = _is_file(system, path)
@@ -51,18 +58,6 @@ def download(url: str) -> Download:
     return Download(folder, url.rpartition("/")[0] if name else url, _plain(path, top).lstrip("/"), left_out)
 
 
-def _file_system(url: str) -> tuple[Any, str]:
-    try:
-        import fsspec
-
-        system, path = fsspec.core.url_to_fs(url)
-    except ImportError as error:
-        raise MissingDependencyError(f"Reading {url} ({error})", "'fsspec[http]' (or gcsfs, s3fs)") from None
-    except ValueError as error:
-        raise HloscopeError(f"{url}: is not a URL that fsspec can read ({error}).") from None
-    return system, path
-
-
 def _is_file(system: Any, path: str) -> bool:
     """fsspec's own `isfile` and `find` hide errors, so that a busy server would look like an empty one."""
     try:
@@ -72,12 +67,9 @@ def _is_file(system: Any, path: str) -> bool:
             raise
         return False  # some servers know a folder only with its last slash; listing it will tell
     # A web server answers for a folder with a page of links.
-    return bool(info["type"] == "file" and info.get("mimetype") != "text/html") or _is_dump_name(path)
-
-
-def _is_dump_name(path: str) -> bool:
     name = _plain(path, "").rpartition("/")[2]
-    return bool(read_file_name(name) or ARCHIVE_NAME.search(name))
+    is_page = info["type"] != "file" or info.get("mimetype") == "text/html"
+    return not is_page or bool(read_file_name(name) or ARCHIVE_NAME.search(name))
 
 
 def _beside(system: Any, path: str) -> list[str]:

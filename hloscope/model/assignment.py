@@ -71,11 +71,9 @@ class Assignment:
         return totals
 
     def other_spaces(self) -> dict[int, int]:
-        """Bytes by colour, for everything that is not device memory."""
-        totals: dict[int, int] = {}
-        for allocation in self._elsewhere:
-            totals[allocation.color] = totals.get(allocation.color, 0) + allocation.size_bytes
-        return dict(sorted(totals.items()))
+        """Returns the bytes of each colour that is not device memory."""
+        colors = sorted({allocation.color for allocation in self._elsewhere})
+        return {color: sum(a.size_bytes for a in self._elsewhere if a.color == color) for color in colors}
 
     def unknown_spaces(self) -> dict[int, int]:
         """Bytes by colour, for what may be device memory and is not counted as such."""

@@ -31,13 +31,9 @@ class Dump:
 
     @cached_property
     def arguments(self) -> list[Shape]:
-        """In order. For a sharded program they are the whole arrays, if the unoptimised module is there."""
-        module = self._module_with_whole_shapes()
-        parameters = module.parameters if module else {}
-        return [array for number in sorted(parameters) for array in parameters[number].shape.arrays()]
-
-    def _module_with_whole_shapes(self) -> Module | None:
+        """Lists the arguments in order. A sharded program's are whole arrays, if the unoptimised module is there."""
         module = self.unoptimised or self.optimised
         if module and self.optimised and max(module.partitions, self.optimised.partitions) == 1:
-            return self.optimised  # the same shapes, and it is parsed already
-        return module
+            module = self.optimised  # it has the same shapes, and is parsed already
+        parameters = module.parameters if module else {}
+        return [array for number in sorted(parameters) for array in parameters[number].shape.arrays()]

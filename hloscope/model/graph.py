@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from hloscope.model.hlo import CONTROL_FLOW, Instruction, Module, split_operand
@@ -38,19 +38,13 @@ def build_graph(module: Module, annotate: Callable[[Instruction], Attributes]) -
             operands = [split_operand(operand)[0] for operand in instruction.operands]
             graph.add_edges_from(((operand, instruction.name) for operand in operands), kind="data")
             if instruction.opcode in CONTROL_FLOW:
-                for start, end, kind in _callee_edges(module, instruction, operands):
-                    graph.add_edge(start, end, kind=kind)
+                kind = {"conditional": "branch", "while": "loop"}.get(instruction.opcode, "call")
+                for position, name in enumerate(instruction.callees()):
+                    callee = module.computations[name]
+                    for parameter in callee.instructions.values():
+                        # A conditional's first operand picks the branch, and each branch has one operand of its own.
+                        at = position + 1 if kind == "branch" else parameter.parameter_number
+                        if parameter.opcode == "parameter" and parameter.literal.isdecimal() and at < len(operands):
+                            graph.add_edge(operands[at], parameter.name, kind=kind)
+                    graph.add_edge(callee.root.name, instruction.name, kind="result")
     return graph
-
-
-def _callee_edges(module: Module, caller: Instruction, operands: Sequence[str]) -> Iterator[tuple[str, str, str]]:
-    kind = {"conditional": "branch", "while": "loop"}.get(caller.opcode, "call")
-    for position, name in enumerate(caller.callees()):
-        callee = module.computations[name]
-        for parameter in callee.instructions.values():
-            if parameter.opcode == "parameter" and parameter.literal.isdecimal():
-                # A conditional's first operand picks the branch, and each branch has one operand of its own.
-                at = position + 1 if kind == "branch" else int(parameter.literal)
-                if at < len(operands):
-                    yield operands[at], parameter.name, kind
-        yield callee.root.name, caller.name, "result"

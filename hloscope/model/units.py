@@ -29,17 +29,11 @@ def format_bytes(size_bytes: float) -> str:
 def parse_size(size: str | float) -> int:
     """Bytes. GiB and a bare G are binary, as XLA and nvidia-smi mean them; GB is decimal."""
     found = _SIZE.fullmatch(str(size).strip())
-    if found is None or not 1 <= (size_bytes := _to_bytes(*found.groups())) < _TOO_MANY_BYTES:
+    number, prefix, suffix = found.groups("") if found else ("0", "", "")
+    unit: int = (1000 if suffix.lower() == "b" else 1024) ** " kmgtp".index(prefix.lower())
+    if not 1 <= (size_bytes := float(number.replace(",", "")) * unit) < _TOO_MANY_BYTES:
         raise HloscopeError(f"{size!r} is not a size. Write it like 16GiB, '16 GB', 16g, 512MiB or 1.5e9.")
     return round(size_bytes)
-
-
-def _to_bytes(number: str, prefix: str | None, suffix: str | None) -> float:
-    power = " kmgtp".index((prefix or " ").lower())
-    return (
-        float(number.replace(",", "").replace("_", ""))
-        * float(1000 if (suffix or "").lower() == "b" else 1024) ** power
-    )
 
 
 def read_as(size_bytes: int) -> str:

@@ -49,7 +49,14 @@ _AFTER_RANGES = re.compile(r"\n *[A-Za-z]+ [a-z]")
 
 def parse_assignment(text: str, origin: str = "buffer assignment", backend: str | None = None) -> Assignment:
     """`backend` decides what the colours mean."""
-    blocks = _allocation_blocks(text, origin)
+    if not text.lstrip().startswith("BufferAssignment:"):
+        raise FormatError(f"{origin}: expected text that starts with 'BufferAssignment:', found {text[:40]!r}")
+    end = text.find("\nTotal bytes used")
+    if end < 0 and not text.endswith(("\n", "}", ")", "]")):
+        raise FormatError(f"{origin}: cut short in the middle of a line")
+    head, *blocks = (text[:end] if end >= 0 else text).strip().split("\nallocation ")
+    if head != "BufferAssignment:" or not blocks:
+        raise FormatError(f"{origin}, line 2: expected the first allocation, so the file is cut short or damaged")
     allocations, total_bytes, thread_local = [], 0, []
     for number, block in enumerate(blocks):
         heading, _, rest = block.partition("\n")
@@ -67,19 +74,6 @@ def parse_assignment(text: str, origin: str = "buffer assignment", backend: str 
             line_number = 2 + sum(earlier.count("\n") + 1 for earlier in blocks[:number])
             raise FormatError(f"{origin}, in the allocation at line {line_number}: {error}") from None
     return Assignment(tuple(allocations), total_bytes, frozenset(_VALUE_NAME.findall("".join(thread_local))))
-
-
-def _allocation_blocks(text: str, origin: str) -> list[str]:
-    """The text of each allocation, from its number on."""
-    if not text.lstrip().startswith("BufferAssignment:"):
-        raise FormatError(f"{origin}: expected text that starts with 'BufferAssignment:', found {text[:40]!r}")
-    end = text.find("\nTotal bytes used")
-    if end < 0 and not text.endswith(("\n", "}", ")", "]")):
-        raise FormatError(f"{origin}: cut short in the middle of a line")
-    head, *blocks = (text[:end] if end >= 0 else text).strip().split("\nallocation ")
-    if head != "BufferAssignment:" or not blocks:
-        raise FormatError(f"{origin}, line 2: expected the first allocation, so the file is cut short or damaged")
-    return blocks
 
 
 def parse_total(text: str) -> int | None:
@@ -108,15 +102,11 @@ def parse_live_ranges(text: str, origin: str = "live ranges") -> LiveRanges | No
     closing = _AFTER_RANGES.search(text, first_range - 1) if middle >= 0 else None
     if closing is None:
         raise FormatError(f"{origin}: cut short before the end of the live ranges")
-    sequence = _sequence(text[heading.end() : middle], int(heading[1]), origin)
-    return LiveRanges(sequence, _ranges(text[first_range : closing.start() + 1], len(sequence), origin))
-
-
-def _sequence(text: str, length: int, origin: str) -> tuple[str, ...]:
-    steps = _STEP.findall(text)
+    steps, length = _STEP.findall(text[heading.end() : middle]), int(heading[1])
     if len(steps) != length or list(map(int, map(itemgetter(0), steps))) != list(range(length)):
         raise FormatError(f"{origin}: expected steps 0 to {length - 1} in order, found {len(steps)} steps")
-    return tuple(map(itemgetter(1), steps))
+    sequence = tuple(map(itemgetter(1), steps))
+    return LiveRanges(sequence, _ranges(text[first_range : closing.start() + 1], length, origin))
 
 
 def _ranges(text: str, length: int, origin: str) -> dict[ValueKey, tuple[int, int]]:
@@ -153,19 +143,14 @@ def _allocation(header: re.Match[str], values: list[Value], backend: str | None)
     for value in values:
         if value.offset_bytes + value.size_bytes > size_bytes:
             raise FormatError(f"a value lies outside allocation {number}, so the file is damaged")
-    kind = _kind(attributes)
-    if kind is None:
+    for mark in _KINDS:
+        if mark in attributes:
+            break
+    else:
         raise FormatError(f"allocation {number} is not marked as parameter, output, constant or temp")
     color, position = _number_in(_COLOR, attributes) or 0, _number_in(_PARAMETER, attributes)
     is_live_out, space = "maybe-live-out" in attributes, memory_space(color, backend)
-    return Allocation(number, size_bytes, color, kind, position, is_live_out, tuple(values), space)
-
-
-def _kind(attributes: str) -> str | None:
-    for mark, kind in _KINDS.items():
-        if mark in attributes:
-            return kind
-    return None
+    return Allocation(number, size_bytes, color, _KINDS[mark], position, is_live_out, tuple(values), space)
 
 
 def _number_in(pattern: re.Pattern[str], text: str) -> int | None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import codecs
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from sys import intern
 from typing import TypeVar
 
@@ -157,8 +157,10 @@ class _Computations(LazyComputations):
                 if instruction is None:
                     continue
                 for operand in instruction.operands:
-                    if operand not in instructions:
-                        _check_element(instruction, operand, instructions)
+                    if operand not in instructions and not (
+                        operand.partition("#")[0] in instructions and _OPERAND.fullmatch(operand)
+                    ):
+                        raise FormatError(f"{instruction.name} uses {operand[:60]}, which is not defined above it")
             except FormatError as error:
                 line_number = text.count("\n", 0, start) + 1
                 raise FormatError(f"{self._origin}, line {line_number}: {error}") from None
@@ -191,11 +193,6 @@ class _Computations(LazyComputations):
 def _shape_and_opcode(text: str) -> tuple[Shape | None, str]:
     found = _SHAPE_AND_OPCODE.fullmatch(text)
     return (parse_shape(found[1]), intern(found[2])) if found else (None, "")
-
-
-def _check_element(user: Instruction, operand: str, instructions: Mapping[str, Instruction]) -> None:
-    if operand.partition("#")[0] not in instructions or not _OPERAND.fullmatch(operand):
-        raise FormatError(f"{user.name} uses {operand[:60]}, which is not defined above it")
 
 
 def _unusual_line(line: str, computation: str) -> tuple[str, Instruction | None]:
@@ -243,20 +240,15 @@ def _location(fields: str) -> int | Source | None:
     return Source(unescape(inline[1]), int(inline[2])) if inline else None
 
 
-def _locations(tables: str) -> dict[str, tuple[Source, str, int]]:
-    """Line, function and column, by the id in the FileLocations table."""
+def _frames(tables: str) -> dict[int, Frame]:
     file_rows, _, rest = tables.partition("\nFunctionNames\n")
     files = {number: unescape(name) for number, name in _NAME_ROW.findall(file_rows)}
     functions = {number: unescape(name) for number, name in _NAME_ROW.findall(rest)}
-    return {
+    locations = {
         number: (Source(files[file], int(line)), functions.get(function, ""), int(column or 0))
         for number, file, function, line, column in _LOCATION_ROW.findall(rest)
         if file in files
     }
-
-
-def _frames(tables: str) -> dict[int, Frame]:
-    locations = _locations(tables)
     rows = [(int(number), location, int(parent)) for number, location, parent in _FRAME_ROW.findall(tables)]
     # The text prints a parent's id plus 1, so that the first frame names itself. A 0 would show true ids.
     shift = 0 if any(parent == 0 for _, _, parent in rows) else 1

@@ -24,11 +24,7 @@ _MODULE_NAME = re.compile(r"^HloModule [^\s,]+", re.MULTILINE)
 
 def in_older_spelling(text: str, module: Module) -> str:
     """What JAX 0.10's parser takes, and later ones too. `module` is `text`, parsed."""
-    return _with_elements_spelled_out(_TOTAL_ORDER.sub(r"\1, type=TOTALORDER", text), module)
-
-
-def _with_elements_spelled_out(text: str, module: Module) -> str:
-    """With a get-tuple-element for each operand like `%x#0`."""
+    text = _TOTAL_ORDER.sub(r"\1, type=TOTALORDER", text)
     if "#" not in text:
         return text
     lines: list[str] = []

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
 from functools import lru_cache
 
 from hloscope.model.errors import FormatError
@@ -27,7 +26,11 @@ _PACKED_BITS = re.compile(r"E\((\d{1,3})\)")
 @lru_cache(maxsize=1 << 14)
 def parse_shape(text: str) -> Shape:
     levels: list[list[Shape]] = [[]]
-    for token in _tokens(text):
+    position = 0
+    while position < len(text):
+        if (token := _TOKEN.match(text, position)) is None:
+            raise _malformed(text)
+        position = token.end()
         element_type, dimensions, layout, opening, closing = token.groups("")
         if element_type:
             levels[-1].append(_array(element_type, dimensions, layout))
@@ -39,25 +42,12 @@ def parse_shape(text: str) -> Shape:
             if len(levels) == 1:
                 raise _malformed(text)
             elements = levels.pop()
-            levels[-1].append(_tuple(elements))
+            printed = "(" + ", ".join(element.text for element in elements) + ")"
+            size_bytes = sum(element.logical_bytes for element in elements)
+            levels[-1].append(Shape("tuple", (), size_bytes, printed, (), tuple(elements)))
     if len(levels) != 1 or len(levels[0]) != 1:
         raise _malformed(text)
     return levels[0][0]
-
-
-def _tokens(text: str) -> Iterator[re.Match[str]]:
-    position = 0
-    while position < len(text):
-        token = _TOKEN.match(text, position)
-        if token is None:
-            raise _malformed(text)
-        yield token
-        position = token.end()
-
-
-def _tuple(elements: list[Shape]) -> Shape:
-    printed = "(" + ", ".join(element.text for element in elements) + ")"
-    return Shape("tuple", (), sum(element.logical_bytes for element in elements), printed, (), tuple(elements))
 
 
 @lru_cache(maxsize=1 << 14)

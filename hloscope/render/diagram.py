@@ -174,21 +174,15 @@ class _Drawing:
         name = self._name(node)
         frame = {} if node.finding is None else {"color": finding_color(node.finding), "penwidth": "2"}
         if isinstance(node, Op):
-            self._op(graph, name, node, frame)
-        else:
-            self._box(graph, name, node, frame)
-
-    def _op(self, graph: Any, name: str, node: Op, frame: dict[str, str]) -> None:
-        lines = [_text(words.times_shape(node.count, words.printable(node.title, 32)), 12, bold=True)]
-        if node.fused:
-            lines.append(_text(f"fuses {_listed(node.fused)}", 10))
-        lines.append(_text(_at(node.source), 10, _MUTED) if node.source else "")
-        if node.is_focus:
-            lines.append(_text("running at the peak" if self._picture.is_peak else "running now", 10, bold=True))
-            frame["peripheries"] = "2"
-        graph.node(name, _label(*lines), id=name, style="rounded,filled", fillcolor="white", **frame)
-
-    def _box(self, graph: Any, name: str, node: Box, frame: dict[str, str]) -> None:
+            lines = [_text(words.times_shape(node.count, words.printable(node.title, 32)), 12, bold=True)]
+            if node.fused:
+                lines.append(_text(f"fuses {_listed(node.fused)}", 10))
+            lines.append(_text(_at(node.source), 10, _MUTED) if node.source else "")
+            if node.is_focus:
+                lines.append(_text("running at the peak" if self._picture.is_peak else "running now", 10, bold=True))
+                frame["peripheries"] = "2"
+            graph.node(name, _label(*lines), id=name, style="rounded,filled", fillcolor="white", **frame)
+            return
         share = node.size_bytes / max(self._picture.live_bytes, 1)
         first = node.buffers[0]
         shape = words.times_shape(len(node.buffers), first.value.shape.text)

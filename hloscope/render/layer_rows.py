@@ -19,7 +19,9 @@ def layer_rows(layer: Layer, depth: int, top: int, level: int = 0) -> Iterator[t
     """Level, name and bytes. A layer that only wraps one other does not count towards `depth`."""
     if depth == 0 or not (layer.children or level == 0):
         return
-    shown = _shown(layer, top)
+    notable = [child for child in layer.children if child.bytes >= _LEAST_SHARE * layer.bytes]
+    alike = [child for child in notable[top : _MOST_ALIKE * top] if child.bytes >= _ALIKE * notable[0].bytes]
+    shown = notable[:top] + alike
     for child in shown:
         yield level, child.name, child.bytes
         yield from layer_rows(child, depth if len(shown) == 1 else depth - 1, top, level + 1)
@@ -27,9 +29,3 @@ def layer_rows(layer: Layer, depth: int, top: int, level: int = 0) -> Iterator[t
         yield level, f"({counted(len(hidden), 'smaller layer')})", sum(child.bytes for child in hidden)
     if layer.own_bytes:
         yield level, "(in no layer)" if level == 0 else "(its own)", layer.own_bytes
-
-
-def _shown(layer: Layer, top: int) -> list[Layer]:
-    notable = [child for child in layer.children if child.bytes >= _LEAST_SHARE * layer.bytes]
-    alike = [child for child in notable[top : _MOST_ALIKE * top] if child.bytes >= _ALIKE * notable[0].bytes]
-    return notable[:top] + alike

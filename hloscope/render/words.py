@@ -80,17 +80,11 @@ def largest_without_timeline(explanation: Explanation, top: int) -> list[tuple[s
             (format_bytes(v.size_bytes), v.shape.text[:_SHAPE_WIDTH], kind, v.name)
             for v, kind in partial.largest_values(explanation.dump)[:top]
         ]
-    locator = explanation.locator
-    located = ((i, locator.source(i)) for i in partial.largest_results(explanation.dump)[:top])
-    return [
-        (
-            format_bytes(i.shape.logical_bytes),
-            i.shape.text[:_SHAPE_WIDTH],
-            i.opcode,
-            s.short if s else op_path(i.op_name),
-        )
-        for i, s in located
-    ]
+    rows = []
+    for op in partial.largest_results(explanation.dump)[:top]:
+        origin = source.short if (source := explanation.locator.source(op)) else op_path(op.op_name)
+        rows.append((format_bytes(op.shape.logical_bytes), op.shape.text[:_SHAPE_WIDTH], op.opcode, origin))
+    return rows
 
 
 def place_of(finding: Finding) -> str:

@@ -34,26 +34,22 @@ def leaf_names(dump: Dump, leaves: Mapping[str, Leaf]) -> dict[int, str]:
 
 
 def variable_names(dump: Dump, functions: Iterable[Traced]) -> dict[int, str]:
-    """XLA leaves out the inputs that it needs as constants. A name is given only where that leaves no doubt."""
-    inputs = next((inputs for name, inputs in functions if _is_module_of(dump.name, name)), ())
-    if not inputs:
+    """Names the parameters after a TensorFlow function's variables, where their shapes leave no doubt.
+
+    XLA leaves out the inputs that it needs as constants, so the parameters are a subsequence of the inputs. They are
+    matched from the front and from the back, and named where both agree. With inputs of the shapes A, B, B, C and
+    parameters A, B, C, the first and the last get a name, and the second could be either B.
+    """
+    # The function __inference_step_12 becomes the module a_inference_step_12__.34.
+    own = (inputs for name, inputs in functions if re.match(rf"a?_*{re.escape(name.lstrip('_'))}(?!_?\d)", dump.name))
+    if not (inputs := next(own, ())):
         return {}
     wanted, offered = [p.shape.dimensions for p in _parameters(dump)], [tuple(shape) for _, shape in inputs]
-    return {number: str(inputs[at][0]) for number, at in _certain_positions(wanted, offered).items() if inputs[at][0]}
-
-
-def _certain_positions(wanted: list[tuple[int, ...]], offered: list[tuple[int, ...]]) -> dict[int, int]:
-    """Where matching from the front and from the back agree."""
     earliest, from_the_end = _positions(wanted, offered), _positions(wanted[::-1], offered[::-1])
     if earliest is None or from_the_end is None:
         return {}
     latest = [len(offered) - 1 - at for at in reversed(from_the_end)]
-    return {number: at for number, at in enumerate(earliest) if at == latest[number]}
-
-
-def _is_module_of(module: str, function: str) -> bool:
-    """__inference_step_12 becomes a_inference_step_12__.34."""
-    return re.match(rf"a?_*{re.escape(function.lstrip('_'))}(?!_?\d)", module) is not None
+    return {number: str(inputs[at][0]) for number, at in enumerate(earliest) if at == latest[number] and inputs[at][0]}
 
 
 def _positions(wanted: list[tuple[int, ...]], offered: list[tuple[int, ...]]) -> list[int] | None:

@@ -17,31 +17,23 @@ _MOST_TIMES_SMALLER = 1000
 def batched_arguments(args: Sequence[Any], positions: Sequence[int] | None) -> tuple[int | None, list[int]]:
     """The batch size, and the positions of the arguments whose arrays all start with it."""
     if positions is not None:
-        return _named_batch(args, positions)
+        chosen = {_leading_size(args[at]) if -len(args) <= at < len(args) else None for at in positions}
+        if len(chosen) != 1 or None in chosen:
+            raise HloscopeError("batch_args must give positions of arguments whose arrays share their first dimension.")
+        return chosen.pop(), [at % len(args) for at in positions]
     sizes = [None if _is_model(arg) else _leading_size(arg) for arg in args]
-    batch = _likeliest_batch(args, sizes)
+    arrays = [
+        (size, math.prod(arg.shape)) for size, arg in zip(sizes, args, strict=True) if size and hasattr(arg, "shape")
+    ]
+    bare = [size for size, count in arrays if _MOST_TIMES_SMALLER * count >= max(count for _, count in arrays)]
+    batch = next(filter(None, reversed(bare or sizes)), None)
     return batch, [at for at, size in enumerate(sizes) if size == batch]
-
-
-def _named_batch(args: Sequence[Any], positions: Sequence[int]) -> tuple[int | None, list[int]]:
-    chosen = {_leading_size(args[at]) if -len(args) <= at < len(args) else None for at in positions}
-    if len(chosen) != 1 or None in chosen:
-        raise HloscopeError("batch_args must give positions of arguments whose arrays share their first dimension.")
-    return chosen.pop(), [at % len(args) for at in positions]
 
 
 def _leading_size(arg: Any) -> int | None:
     """The first dimension, if all of the argument's arrays share it."""
     found = {int(leaf.shape[0]) if len(leaf.shape) else None for leaf in _arrays(arg)}
     return found.pop() if len(found) == 1 else None
-
-
-def _likeliest_batch(args: Sequence[Any], sizes: Sequence[int | None]) -> int | None:
-    arrays = [
-        (size, math.prod(arg.shape)) for size, arg in zip(sizes, args, strict=True) if size and hasattr(arg, "shape")
-    ]
-    bare = [size for size, count in arrays if _MOST_TIMES_SMALLER * count >= max(count for _, count in arrays)]
-    return next(filter(None, reversed(bare or sizes)), None)
 
 
 def batch_shards(args: Sequence[Any], positions: Sequence[int]) -> int:

@@ -14,24 +14,21 @@ from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.model.errors import HloscopeError
 from hloscope.model.targets import Target
 from hloscope.runtime.argument_names import Leaf
-from hloscope.runtime.subject import FunctionSubject, Measured, Options, RunsAsGraph, cannot_trace
+from hloscope.runtime.subject import FunctionSubject, Measured, Options, cannot_trace
 
 
 def keras_subject(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> KerasSubject:
     if keras.backend.backend() not in (JAX, TENSORFLOW):
         raise HloscopeError("only Keras 3 models on JAX or TensorFlow can be passed. Use `hloscope run` on the script.")
-    if not _is_built(model) or getattr(model, "optimizer", None) is None:
+    # A model with a `train_step` and no `call`, such as a GAN, is never built itself.
+    is_built = model.built or (model.layers and all(layer.built for layer in model.layers))
+    if not is_built or getattr(model, "optimizer", None) is None:
         raise HloscopeError("the model has no training step yet. Build it, and call model.compile(optimizer, loss).")
     names = ("x", "y", "sample_weight")
     data = (*args, *(kwargs[name] for name in names[len(args) :] if name in kwargs))
     if not 1 <= len(data) <= 3 or len(data) != len(args) + len(kwargs):
         raise HloscopeError("a Keras model takes one batch, as in analyze(model, x, y), and optionally sample_weight.")
     return KerasSubject(model, data, keras.backend.backend())
-
-
-def _is_built(model: Any) -> bool:
-    """A model with a `train_step` and no `call`, such as a GAN, is never built itself."""
-    return bool(model.built or (model.layers and all(layer.built for layer in model.layers)))
 
 
 @dataclass
@@ -57,8 +54,7 @@ class KerasSubject:
 
     def graph_mode_bytes(self, steps: int) -> int:
         with self.step() as step:
-            assert isinstance(step, RunsAsGraph)
-            return step.graph_mode_bytes(steps)
+            return int(step.graph_mode_bytes(steps))
 
     def leaves(self) -> Mapping[str, Leaf]:
         if self.framework != JAX:

@@ -12,9 +12,8 @@ from typing import Any
 from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.model.errors import HloscopeError, MissingDependencyError
 from hloscope.model.targets import Target
-from hloscope.runtime.argument_names import Leaf
 from hloscope.runtime.compiling import has_modules
-from hloscope.runtime.subject import FunctionSubject, Measured, Options, RunsAsGraph
+from hloscope.runtime.subject import FunctionSubject, Options
 
 _FRAMEWORK_OF_PACKAGE = {"jax": JAX, "jaxlib": JAX, "flax": JAX, "equinox": JAX, "tensorflow": TENSORFLOW}
 # keras.src.engine.training, tf_keras.src.engine.training, tensorflow.python.keras.engine.training
@@ -64,13 +63,8 @@ class _FirstThatCompiles:
     def __init__(self, candidates: list[FunctionSubject]) -> None:
         self._candidates = candidates
 
-    @property
-    def framework(self) -> str:
-        return self._candidates[0].framework
-
-    @property
-    def can_donate(self) -> bool:
-        return self._candidates[0].can_donate
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._candidates[0], name)
 
     def dump(self, directory: str, options: Options) -> None:
         self._settle(directory, lambda candidate: candidate.dump(directory, options))
@@ -79,30 +73,17 @@ class _FirstThatCompiles:
         self._settle(directory, lambda candidate: candidate.plan(directory, target, options))
 
     def _settle(self, directory: str, compile_one: Callable[[FunctionSubject], None]) -> None:
-        errors = []
-        for candidate in self._candidates:
-            try:
-                compile_one(candidate)
-            except Exception as error:
-                if isinstance(error, HloscopeError) and not has_modules(directory):
-                    errors.append(error)
-                    continue
-                # It was traced, and the compiler failed or ran out of memory.
-                self._candidates = [candidate]
-                raise
+        candidates, errors = self._candidates, []
+        for candidate in candidates:
             self._candidates = [candidate]
-            return
+            try:
+                return compile_one(candidate)
+            except HloscopeError as error:
+                if has_modules(directory):  # it was traced, and then the compiler failed
+                    raise
+                errors.append(error)
+        self._candidates = candidates
         raise errors[0]
-
-    def measure(self, steps: int) -> Measured:
-        return self._candidates[0].measure(steps)
-
-    def graph_mode_bytes(self, steps: int) -> int:
-        assert isinstance(self._candidates[0], RunsAsGraph)
-        return self._candidates[0].graph_mode_bytes(steps)
-
-    def leaves(self) -> Mapping[str, Leaf]:
-        return self._candidates[0].leaves()
 
 
 def _frameworks(function: Any, arguments: list[Any]) -> list[str]:
@@ -113,10 +94,6 @@ def _frameworks(function: Any, arguments: list[Any]) -> list[str]:
             if framework := _FRAMEWORK_OF_PACKAGE.get(kind.__module__.partition(".")[0]):
                 return [framework]
         pending += _parts(item)
-    return _frameworks_at_hand()
-
-
-def _frameworks_at_hand() -> list[str]:
     imported = [name for name in (JAX, TENSORFLOW) if sys.modules.get(name)]
     if not imported:
         from importlib.util import find_spec

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 from hloscope.model.errors import HloscopeError
 from hloscope.model.targets import Target
@@ -66,18 +66,13 @@ class FunctionSubject(Subject, Protocol):
     def framework(self) -> str: ...
 
     def measure(self, steps: int) -> Measured:
-        """Run op by op."""
+        """Runs the function op by op, `steps` times."""
+
+    def graph_mode_bytes(self, steps: int) -> int:
+        """Returns the highest peak of some runs of TensorFlow without XLA, or raises with what prevents them."""
 
     def leaves(self) -> Mapping[str, Leaf]:
         """Better names for the arrays that JAX knows only by position, under the names that it gives them."""
-
-
-@runtime_checkable
-class RunsAsGraph(Protocol):
-    """A subject whose framework is TensorFlow."""
-
-    def graph_mode_bytes(self, steps: int) -> int:
-        """The highest peak of some runs without XLA. Raises `HloscopeError` with what prevents measuring it."""
 
 
 def cannot_trace(function: Any, error: BaseException) -> HloscopeError:

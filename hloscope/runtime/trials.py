@@ -25,7 +25,7 @@ from hloscope.parse.hlo import parse_module
 from hloscope.parse.respelling import in_older_spelling
 from hloscope.runtime.compiling import CANNOT_DONATE, compile
 from hloscope.runtime.in_process import explain_subject
-from hloscope.runtime.subject import AS_IT_IS, FunctionSubject, Options, RunsAsGraph, Subject
+from hloscope.runtime.subject import AS_IT_IS, FunctionSubject, Options, Subject
 from hloscope.runtime.targets.hlo_text import CompilerProcess, HloSubject
 from hloscope.runtime.threads import PROCESS_MODES, outside_blocks
 
@@ -107,12 +107,11 @@ def _rows_from_hlo(files: ModuleFiles, attempts: list[_Attempt], baseline: Expla
     return [Row("as it is, in JAX's XLA", None, None, None, again_bytes, 0, "compiled"), *rows]
 
 
-def _graph_mode(subject: Subject, target: Target | None, baseline: Explanation) -> Row:
+def _graph_mode(subject: FunctionSubject, target: Target | None, baseline: Explanation) -> Row:
     """The one trial that runs the function. Its size is the allocator's peak, since nothing is planned without XLA."""
     row = Row("graph mode", "jit_compile=False", None, None, None, None, "measured")
     if target:
         return row._replace(status=f"skipped: graph mode is measured by running it, and {target.name} is not at hand")
-    assert isinstance(subject, RunsAsGraph)
     try:
         with outside_blocks(), PROCESS_MODES:
             peak_bytes = subject.graph_mode_bytes(_GRAPH_MODE_STEPS)

@@ -55,17 +55,8 @@ class Program:
 def make(
     name: str, opcode: str, shape: Shape, operands: Iterable[str] = (), literal: str = "", **attributes: object
 ) -> Instruction:
-    return Instruction(
-        name,
-        opcode,
-        shape,
-        list(operands),
-        literal,
-        attributes_of((key, str(value)) for key, value in attributes.items()),
-        "",
-        None,
-        "",
-    )
+    text = attributes_of((key, str(value)) for key, value in attributes.items())
+    return Instruction(name, opcode, shape, list(operands), literal, text, op_name="", location=None, computation="")
 
 
 def tuple_of(name: str, elements: Iterable[Instruction]) -> Instruction:
@@ -137,7 +128,9 @@ def _inline(
     for instruction in computation.instructions.values():
         operands = list(map(resolve, instruction.operands))
         op_name = framework.name_in_call(call[0].op_name if call else "", instruction.op_name)
-        own = _portable(instruction, operands, op_name)
+        # What ties it to one device, or to the original's tables, is dropped.
+        kept = attributes_of(pair for pair in instruction.attributes.pairs if pair[0] not in _DROPPED_KEYS)
+        own = instruction._replace(operands=[o.name for o in operands], op_name=op_name, attributes=kept, location=None)
         if call and instruction.opcode == "parameter":
             known[instruction.name] = call[1][int(instruction.literal)]
         elif instruction.opcode == "call" and depth < _MAX_INLINING:
@@ -149,13 +142,6 @@ def _inline(
         else:
             known[instruction.name] = add(own)
     return known[computation.root.name]
-
-
-def _portable(instruction: Instruction, operands: Body, op_name: str) -> Instruction:
-    """Without what ties it to one device or to the original's tables."""
-    attributes = attributes_of(pair for pair in instruction.attributes.pairs if pair[0] not in _DROPPED_KEYS)
-    names = [operand.name for operand in operands]
-    return instruction._replace(operands=names, op_name=op_name, attributes=attributes, location=None)
 
 
 def bypassed(body: Body, stand_ins: Mapping[str, str]) -> Body:
@@ -178,7 +164,8 @@ def _without_dead_code(program: Program, *, keep_arguments: bool = False) -> Pro
         if name not in wanted:
             continue
         if name == program.entry and not keep_arguments:
-            bodies[name] = _with_parameters_renumbered(_needed(_simplified(body), keep_parameters=False))
+            kept, numbers = _needed(_simplified(body), keep_parameters=False), itertools.count()
+            bodies[name] = [i._replace(literal=str(next(numbers))) if i.opcode == "parameter" else i for i in kept]
         else:
             bodies[name] = _needed(_simplified(body), keep_parameters=True)
         for instruction in bodies[name]:
@@ -196,11 +183,6 @@ def _needed(body: Body, *, keep_parameters: bool) -> Body:
     return kept[::-1]
 
 
-def _with_parameters_renumbered(body: Body) -> Body:
-    numbers = itertools.count()
-    return [i._replace(literal=str(next(numbers))) if i.opcode == "parameter" else i for i in body]
-
-
 def _simplified(body: Body) -> Body:
     """Without what only renames a value, and with each constant and tuple element once."""
     by_name = {instruction.name: instruction for instruction in body}
@@ -209,10 +191,11 @@ def _simplified(body: Body) -> Body:
     for instruction in body[:-1]:
         operands = [stand_ins.get(name, name) for name in instruction.operands]
         same = instruction.name
+        opcode, dimensions = instruction.opcode, instruction.shape.dimensions
         if operands and (original := _renamed_value(instruction, by_name[operands[0]])):
             same = stand_ins.get(original, original)
-        elif _is_worth_merging(instruction):
-            key = (instruction.opcode, instruction.shape.text, instruction.literal, instruction.attributes, *operands)
+        elif opcode in ("get-tuple-element", "broadcast") or (opcode == "constant" and not dimensions):
+            key = (opcode, instruction.shape.text, instruction.literal, instruction.attributes, *operands)
             same = first.setdefault(key, same)
         if same != instruction.name:
             stand_ins[instruction.name] = same
@@ -223,18 +206,11 @@ def _renamed_value(instruction: Instruction, operand: Instruction) -> str | None
     """The value that the instruction merely hands on, if it does."""
     if instruction.opcode == "get-tuple-element" and operand.opcode == "tuple":
         return operand.operands[instruction.tuple_index]
-    return operand.name if operand.shape.text == instruction.shape.text and _changes_nothing(instruction) else None
-
-
-def _is_worth_merging(instruction: Instruction) -> bool:
-    is_scalar_constant = instruction.opcode == "constant" and not instruction.shape.dimensions
-    return is_scalar_constant or instruction.opcode in ("get-tuple-element", "broadcast")
-
-
-def _changes_nothing(instruction: Instruction) -> bool:
+    if operand.shape.text != instruction.shape.text:
+        return None
     in_order = tuple(range(len(instruction.shape.dimensions)))
     is_identity = instruction.opcode in ("transpose", "broadcast") and instruction.attributes.dimensions == in_order
-    return is_identity or instruction.opcode in ("reshape", "convert", "copy")
+    return operand.name if is_identity or instruction.opcode in ("reshape", "convert", "copy") else None
 
 
 def _narrowed(program: Program) -> Program:

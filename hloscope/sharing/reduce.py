@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from hloscope.analysis.explanation import Explanation
-from hloscope.memory.schedule import Schedule
 from hloscope.model.hlo import Instruction
 from hloscope.sharing.program import Body, Program, bypassed, make, tuple_of, zeros_like
 
@@ -43,7 +42,9 @@ def slices(program: Program, explanation: Explanation) -> Iterator[Program]:
     """Starting points, smallest first: the culprit alone, with what lies between its parts, and the whole program."""
     program = _without_custom_calls(program)
     names = _culprit_names(explanation)
-    home = _computation_with(program, names)
+    # A culprit inside a loop or a branch is lifted out, unless that construct is the culprit.
+    counts = {name: len([i for i in body if i.op_name in names]) for name, body in program.bodies.items()}
+    home = program.entry if counts[program.entry] > 1 else max(counts, key=counts.__getitem__)
     body = program.bodies[home]
     core = {i.name for i in body if i.op_name in names and i.opcode != "parameter"}
     for kept in (core, core | _between(body, core)) if core else ():
@@ -93,7 +94,7 @@ def _culprit_names(explanation: Explanation) -> set[str]:
     for buffer in suspect.buffers:
         named += filter(None, (schedule.steps[step] for step in explanation.timeline.flow.readers(buffer)))
     if any(instruction.opcode in ("conditional", "while") for instruction in suspect.instructions):
-        named += _innermost_constructs(schedule, named)
+        named += [region.owner for instruction in named for region in schedule.enclosing(instruction)[-1:]]
     unique = {instruction.name: instruction for instruction in named}.values()
     return {
         op.op_name
@@ -101,16 +102,6 @@ def _culprit_names(explanation: Explanation) -> set[str]:
         for op in (instruction, *schedule.fused(instruction))
         if op.opcode != "parameter"
     } - {""}
-
-
-def _innermost_constructs(schedule: Schedule, instructions: list[Instruction]) -> list[Instruction]:
-    return [region.owner for instruction in instructions for region in schedule.enclosing(instruction)[-1:]]
-
-
-def _computation_with(program: Program, op_names: set[str]) -> str:
-    """A culprit inside a loop or a branch is lifted out, unless that construct is the culprit."""
-    counts = {name: len([i for i in body if i.op_name in op_names]) for name, body in program.bodies.items()}
-    return program.entry if counts[program.entry] > 1 else max(counts, key=counts.__getitem__)
 
 
 def _between(body: Body, core: set[str]) -> set[str]:
@@ -125,15 +116,8 @@ def _between(body: Body, core: set[str]) -> set[str]:
 
 
 def _slice(body: Body, core: set[str]) -> Body:
-    """What feeds the slice becomes a parameter, and what leaves it a result."""
-    kept = _with_glue(body, core)
-    results = _leaving(body, kept)
-    sliced = [i if i.name in kept else make(i.name, "parameter", i.shape) for i in body]
-    return [*sliced, tuple_of("results", results)] if results else []
-
-
-def _with_glue(body: Body, core: set[str]) -> set[str]:
-    """With the elements of its tuples, and the ops before it that compute nothing."""
+    """Cuts `core` out of a body. What feeds it becomes a parameter, and what the rest reads of it becomes a result."""
+    # The elements of its tuples come along, and so do the ops before it that compute nothing.
     kept = set(core)
     for instruction in body:
         if instruction.opcode == "get-tuple-element" and instruction.operands[0] in kept:
@@ -142,15 +126,10 @@ def _with_glue(body: Body, core: set[str]) -> set[str]:
     for instruction in reversed(body):
         if instruction.name in kept:
             kept.update(glue.intersection(instruction.operands))
-    return kept
-
-
-def _leaving(body: Body, kept: set[str]) -> list[Instruction]:
-    """The computed arrays among `kept` that the rest of the body reads or returns."""
-    root = body[-1]
-    read = {root.name, *root.operands}.union(*(i.operands for i in body if i.name not in kept))
-    leaving = kept & read
-    return [i for i in body if i.name in leaving and not i.shape.is_tuple and i.opcode not in ("constant", "broadcast")]
+    read = kept & {body[-1].name, *body[-1].operands}.union(*(i.operands for i in body if i.name not in kept))
+    results = [i for i in body if i.name in read and not i.shape.is_tuple and i.opcode not in ("constant", "broadcast")]
+    sliced = [i if i.name in kept else make(i.name, "parameter", i.shape) for i in body]
+    return [*sliced, tuple_of("results", results)] if results else []
 
 
 def _without_custom_calls(program: Program) -> Program:
@@ -204,17 +183,10 @@ def _stand_ins(program: Program) -> dict[str, str]:
         for instruction in _computed(body):
             if alike := [operand for operand in instruction.operands if shapes[operand] == instruction.shape.text]:
                 found[instruction.name] = alike[0]
-        if name == program.entry:
-            found |= _earlier_parameters(body)
-    return found
-
-
-def _earlier_parameters(body: Body) -> dict[str, str]:
-    found: dict[str, str] = {}
-    first: dict[str, str] = {}
-    for parameter in (instruction for instruction in body[:-1] if instruction.opcode == "parameter"):
-        if first.setdefault(parameter.shape.text, parameter.name) != parameter.name:
-            found[parameter.name] = first[parameter.shape.text]
+        first: dict[str, str] = {}
+        for each in body[:-1] if name == program.entry else ():
+            if each.opcode == "parameter" and first.setdefault(each.shape.text, each.name) != each.name:
+                found[each.name] = first[each.shape.text]
     return found
 
 

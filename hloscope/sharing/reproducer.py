@@ -13,7 +13,7 @@ from hloscope.model.errors import HloscopeError
 from hloscope.runtime.compiling import compile
 from hloscope.runtime.targets.hlo_text import CompilerProcess, HloSubject
 from hloscope.sharing.program import Program, from_module
-from hloscope.sharing.reduce import MOST, OutOfTimeError, Reduction, reduce_program, slices
+from hloscope.sharing.reduce import MOST, OutOfTimeError, reduce_program, slices
 
 Progress = Callable[[str], None]
 
@@ -27,15 +27,11 @@ class Reproducer:
     is_confirmed: bool = False
 
 
-def whole_program(shared: Explanation) -> Reproducer:
-    return _whole(shared, ())
-
-
 def reduced_program(shared: Explanation, seconds: float, progress: Progress) -> Reproducer:
     """The smallest program found within `seconds` that shows the first finding's cause."""
     if shared.dump.unoptimised is None or not shared.findings:
-        return _whole(
-            shared, ("There is no finding to reduce the program to, so the reproducer is the whole program.",)
+        return whole_program(
+            shared, "There is no finding to reduce the program to, so the reproducer is the whole program."
         )
     program, notes = from_module(shared.dump.unoptimised), _sharding_notes(shared)
     if _has_custom_calls(program):
@@ -44,7 +40,7 @@ def reduced_program(shared: Explanation, seconds: float, progress: Progress) -> 
     return replace(reproducer, notes=(*notes, *reproducer.notes))
 
 
-def _whole(shared: Explanation, reasons: tuple[str, ...]) -> Reproducer:
+def whole_program(shared: Explanation, *reasons: str) -> Reproducer:
     if shared.dump.unoptimised is None:
         why = "There is no reproducer, because before_optimizations.txt is missing."
         return Reproducer(None, "There is no reproducer.", (why,))
@@ -77,7 +73,10 @@ def _search(program: Program, shared: Explanation, seconds: float, progress: Pro
             return _unconfirmed(next(starts), str(obstacle))
         best = reduce_program(starts, trial)
     if best.share:
-        reproducer = _recompiled(best, cause)
+        size, share, is_confirmed = f"{best.program.size:,}", f"{best.share:.0%}", best.share >= MOST
+        description = f"`repro.hlo` has {size} instructions. Recompiled, `{cause}` holds {share} of its peak."
+        notes = () if is_confirmed else (f"The reproducer is unconfirmed: {cause} holds only {share} of its peak.",)
+        reproducer = Reproducer(best.program, description, notes, is_confirmed)
     elif trial.last_problem:
         reproducer = _unconfirmed(best.program, f"compiling failed ({trial.last_problem})")
     else:
@@ -91,15 +90,6 @@ def _search(program: Program, shared: Explanation, seconds: float, progress: Pro
 def _unconfirmed(program: Program, why: str) -> Reproducer:
     note = f"The reproducer is unconfirmed: {why}. It is the slice around the culprit."
     return Reproducer(program, f"`repro.hlo` is an unconfirmed slice of {program.size:,} instructions.", (note,))
-
-
-def _recompiled(best: Reduction, cause: str) -> Reproducer:
-    size, share = f"{best.program.size:,}", f"{best.share:.0%}"
-    description = f"`repro.hlo` has {size} instructions. Recompiled, `{cause}` holds {share} of its peak."
-    if best.share >= MOST:
-        return Reproducer(best.program, description, is_confirmed=True)
-    note = f"The reproducer is unconfirmed: {cause} holds only {share} of its peak."
-    return Reproducer(best.program, description, (note,))
 
 
 @dataclass
@@ -116,12 +106,16 @@ class _Trial:
         if not self._seconds_left():
             raise OutOfTimeError
         try:
-            explanation = self._explain(candidate)
+            # A compiler that was killed may have left the folder in any state.
+            with tempfile.TemporaryDirectory(prefix="hloscope-", ignore_cleanup_errors=True) as folder:
+                try:
+                    compile(HloSubject(candidate.text(), self.process, self._seconds_left()), into=folder)
+                except HloscopeError as problem:
+                    self.last_problem = str(problem)
+                    return 0.0
+                share = _share_of_peak(explain_path(folder), self.cause)
         except KeyboardInterrupt:
             raise OutOfTimeError from None
-        if explanation is None:
-            return 0.0
-        share = _share_of_peak(explanation, self.cause)
         self.progress(
             f"tried {candidate.size:,} instructions: {self.cause} holds {share:.0%} of the peak; "
             f"{self._seconds_left():.0f} s left"
@@ -130,16 +124,6 @@ class _Trial:
 
     def _seconds_left(self) -> float:
         return max(self.deadline - time.monotonic(), 0)
-
-    def _explain(self, candidate: Program) -> Explanation | None:
-        # A compiler that was killed may have left the folder in any state.
-        with tempfile.TemporaryDirectory(prefix="hloscope-", ignore_cleanup_errors=True) as folder:
-            try:
-                compile(HloSubject(candidate.text(), self.process, self._seconds_left()), into=folder)
-            except HloscopeError as problem:
-                self.last_problem = str(problem)
-                return None
-            return explain_path(folder)
 
 
 def _share_of_peak(explanation: Explanation, cause: str) -> float:

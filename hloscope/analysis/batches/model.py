@@ -28,25 +28,21 @@ def batch_sizes(explanations: Sequence[Explanation]) -> list[int]:
     """The one dimension of the arguments that differs between the dumps."""
     first = explanations[0]
     for other in explanations[1:]:
-        _check_same_program(first, other)
+        if other.dump.backend != first.dump.backend:
+            raise _unlike(first, other, f"they are for different backends ({first.dump.backend}, {other.dump.backend})")
+        if function_name(other.dump.name) != function_name(first.dump.name) and _outline(other) != _outline(first):
+            raise _unlike(first, other, "they are different programs")
+        if _argument_types(other) != _argument_types(first):
+            raise _unlike(first, other, "their arguments differ in number, type or rank")
     columns = zip(*map(_argument_dimensions, explanations), strict=True)
     varying = sorted({column for column in columns if len(set(column)) > 1})
     if not varying:
         raise HloscopeError(
             "the dumps have the same batch size. Give one alone, or dumps at two different batch sizes."
         )
-    if 0 in varying[0] or not all(_is_proportional(column, varying[0]) for column in varying):
+    if 0 in varying[0] or any(len(set(map(Fraction, column, varying[0]))) > 1 for column in varying):
         raise _unlike(first, explanations[-1], "more than one dimension of their arguments changes")
     return list(varying[0])
-
-
-def _check_same_program(one: Explanation, other: Explanation) -> None:
-    if other.dump.backend != one.dump.backend:
-        raise _unlike(one, other, f"they are for different backends ({one.dump.backend}, {other.dump.backend})")
-    if function_name(other.dump.name) != function_name(one.dump.name) and _outline(other) != _outline(one):
-        raise _unlike(one, other, "they are different programs")
-    if _argument_types(other) != _argument_types(one):
-        raise _unlike(one, other, "their arguments differ in number, type or rank")
 
 
 def _argument_types(explanation: Explanation) -> list[tuple[str, int]]:
@@ -55,10 +51,6 @@ def _argument_types(explanation: Explanation) -> list[tuple[str, int]]:
 
 def _argument_dimensions(explanation: Explanation) -> list[int]:
     return [size for shape in explanation.dump.arguments for size in shape.dimensions]
-
-
-def _is_proportional(sizes: Sequence[int], batches: Sequence[int]) -> bool:
-    return len({Fraction(size, batch) for size, batch in zip(sizes, batches, strict=True)}) == 1
 
 
 class BatchModel:
@@ -109,18 +101,18 @@ class BatchModel:
             return 0
         other_sizes = self._other_by_op.get(_key(buffer), ())
         powers = [power for power in _POWERS if shape.logical_bytes * self._ratio**power in other_sizes]
-        return powers[0] if len(powers) == 1 else self._power_by_shape(shape.dimensions, powers)
-
-    def _power_by_shape(self, dimensions: tuple[int, ...], candidates: Sequence[int]) -> int:
-        """Where XLA fused the other dump otherwise, so that the op does not tell: go by the shapes it has anywhere."""
+        if len(powers) == 1:
+            return powers[0]
+        # XLA fused the other dump otherwise, so the op does not tell. The shapes that it has anywhere may.
+        dimensions = shape.dimensions
         if dimensions in self._other_shapes:
             return 0
         batch_axes = [axis for axis, size in enumerate(dimensions) if size % self._batch == 0]
         for axis in batch_axes:
             if (*dimensions[:axis], dimensions[axis] * self._ratio, *dimensions[axis + 1 :]) in self._other_shapes:
                 return 1
-        if candidates:
-            return candidates[0]
+        if powers:
+            return powers[0]
         return 1 if batch_axes else 0
 
 

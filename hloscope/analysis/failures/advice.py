@@ -187,10 +187,6 @@ def _what_to_shrink(incident: Incident) -> str:
     # Where the statistics are cut, a part that is missing may be the largest.
     if not parts or sum(parts.values()) < _MOST * need or ("cut" in incident.marks and "temp" not in parts):
         return _NO_SPLIT
-    return _for_largest_part(incident, parts)
-
-
-def _for_largest_part(incident: Incident, parts: dict[str, int]) -> str:
     most = next(iter(parts))
     donatable = min(parts.get("parameter", 0), parts.get("output", 0)) - _donated_bytes(incident)
     if most in ("parameter", "output") and donatable >= _WORTH_DONATING * incident.needed_bytes:

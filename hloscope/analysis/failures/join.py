@@ -35,14 +35,7 @@ def join_log(incidents: Sequence[Incident], modules: Sequence[ModuleFiles]) -> J
             continue
         if last_failed is None or last_failed[0] is not files:
             last_failed = files, explain_choice(Choice(files))
-        failures.append(_judge_with_plan(incident, last_failed[1]))
+        failed = last_failed[1]
+        named, limit_bytes = replace(incident, module=failed.dump.name), failed.record.pool_limit_bytes
+        failures.append(judge(named, plan_bytes=failed.allocated_bytes, limit_bytes=limit_bytes, pool=failed.pool))
     return JoinedLog(tuple(failures), tuple(dict.fromkeys(notes)), last_failed)
-
-
-def _judge_with_plan(incident: Incident, explanation: Explanation) -> Failure:
-    return judge(
-        replace(incident, module=explanation.dump.name),
-        plan_bytes=explanation.allocated_bytes,
-        limit_bytes=explanation.record.pool_limit_bytes,
-        pool=explanation.pool,
-    )

@@ -70,19 +70,15 @@ def _by_kind_of_error(incident: Incident) -> Verdict | None:
         return "outside_pool", f"The driver or a library could not get memory of its own, outside XLA's pool.{free}"
     if "autotuning" in marks:
         return "autotuning", "The allocation failed while the compiler was timing kernels, before the program ever ran."
-    if "tensor" in marks and _is_large_tensor(incident):
+    requested, limit = incident.requested_bytes or 0, sizes.get("limit")
+    is_pool_known = limit and ("in_use" in sizes or incident.bar)
+    is_large = (limit and requested >= _MOST_OF_POOL * limit) or (requested >= _LARGE_BYTES and not is_pool_known)
+    if "tensor" in marks and is_large:
         tensor = incident.buffers[0]
         return "single_tensor", f"One op's result, {tensor.shape}, takes {format_bytes(tensor.bytes)}."
     if "tpu_run" in marks and "free" in sizes:
-        return _by_free_tpu_memory(incident.requested_bytes or 0, sizes)
+        return _by_free_tpu_memory(requested, sizes)
     return None
-
-
-def _is_large_tensor(incident: Incident) -> bool:
-    size_bytes, limit = incident.requested_bytes or 0, incident.sizes.get("limit")
-    if limit and size_bytes >= _MOST_OF_POOL * limit:
-        return True
-    return size_bytes >= _LARGE_BYTES and not (limit and ("in_use" in incident.sizes or incident.bar))
 
 
 def _by_free_tpu_memory(requested: int, sizes: dict[str, int]) -> Verdict:
@@ -112,50 +108,22 @@ def _by_pool(incident: Incident) -> Verdict | None:
         return _TOO_LARGE, f"The program needs {at_least}{format_bytes(need)}; the pool has {pool}."
     if _warned_bytes(incident) > limit:
         return _by_compiler_warning(incident)
-    in_use = _in_use_bytes(incident)
+    in_use = sizes.get("in_use", sizes["pool"] - sizes["free"] if {"pool", "free"} <= sizes.keys() else None)
     if in_use is None or in_use > limit:
         return None
-    return _by_arguments(incident, in_use) or _by_use_of_pool(incident, in_use)
-
-
-def _by_arguments(incident: Incident, in_use: int) -> Verdict | None:
-    own = incident.sizes.get("arguments_and_results")
-    if own is None or abs(own - in_use) > _SAME_SIZE * in_use:
-        return None
-    pool = format_bytes(incident.sizes["limit"])
-    return _TOO_LARGE, f"The program's own arguments and results, {format_bytes(own)}, fill the pool of {pool}."
-
-
-def _by_use_of_pool(incident: Incident, in_use: int) -> Verdict | None:
-    need, limit = incident.needed_bytes, incident.sizes["limit"]
-    if incident.requested_bytes:
-        return _by_room_in_pool(incident, incident.requested_bytes, in_use)
-    if 100 * (limit - in_use) <= _FULL_FREE_PERCENT * limit and need <= _MOST_OF_POOL * limit:
-        return _FULL, _full_pool_evidence(incident, in_use)
-    return None
-
-
-def _in_use_bytes(incident: Incident) -> int | None:
-    sizes = incident.sizes
-    return sizes.get("in_use", sizes["pool"] - sizes["free"] if {"pool", "free"} <= sizes.keys() else None)
-
-
-def _by_room_in_pool(incident: Incident, requested: int, in_use: int) -> Verdict | None:
-    need, limit = incident.needed_bytes, incident.sizes["limit"]
-    free = _free_bytes(incident, requested, in_use)
-    if free is None:
+    own = sizes.get("arguments_and_results")
+    if own is not None and abs(own - in_use) <= _SAME_SIZE * in_use:
+        return _TOO_LARGE, f"The program's own arguments and results, {format_bytes(own)}, fill the pool of {pool}."
+    if not (requested := incident.requested_bytes):
+        is_full = 100 * (limit - in_use) <= _FULL_FREE_PERCENT * limit and need <= _MOST_OF_POOL * limit
+        return (_FULL, _full_pool_evidence(incident, in_use)) if is_full else None
+    if (free := _free_bytes(incident, requested, in_use)) is None:
         return None
     if free >= requested and in_use < _NEARLY_FULL * limit:
-        pool = format_bytes(free + in_use)
-        return (
-            "fragmentation",
-            f"{format_bytes(free)} of the pool's {pool} are free, but {_largest_piece(incident.sizes)}.",
-        )
+        taken = format_bytes(free + in_use)
+        return "fragmentation", f"{format_bytes(free)} of the pool's {taken} are free, but {_largest_piece(sizes)}."
     if need > max(in_use, _MOST_OF_POOL * limit):
-        return (
-            _TOO_LARGE,
-            f"It needs {format_bytes(need)} of a pool of {format_bytes(limit)}, and {format_bytes(in_use)} are in use.",
-        )
+        return _TOO_LARGE, f"It needs {format_bytes(need)} of a pool of {pool}, and {format_bytes(in_use)} are in use."
     return _FULL, _full_pool_evidence(incident, in_use)
 
 
@@ -262,28 +230,19 @@ def _by_size_alone(incident: Incident) -> Verdict | None:
         return (_TOO_LARGE, f"The program needs at least {format_bytes(need)} on the host.") if is_large else None
     if need > BEYOND_ANY_DEVICE_BYTES:
         return _TOO_LARGE, f"No device has {format_bytes(need)}, so other arrays are not the problem."
-    if sizes.get("limit"):
-        return _by_share_of_pool(incident)
-    return _by_common_cards(sizes, need)
-
-
-def _by_common_cards(sizes: dict[str, int], need: int) -> Verdict | None:
-    if "total" in sizes and need <= _TINY_PLAN_BYTES:
+    is_tiny = "total" in sizes and need <= _TINY_PLAN_BYTES
+    if limit := sizes.get("limit"):
+        share = f"{format_bytes(need)} of a pool of {format_bytes(limit)}"
+        if need > _MOST_OF_POOL * limit:
+            return _TOO_LARGE, f"The program needs {'' if 'total' in sizes else 'at least '}{share}."
+        if is_tiny:
+            return _FULL, f"The program's whole plan takes only {share}, so other arrays hold the rest."
+    elif is_tiny:
         return _FULL, f"The program's whole plan is only {format_bytes(need)}, which fits any device that is not full."
-    if "total" in sizes and need >= _LARGE_PLAN_BYTES:
+    elif "total" in sizes and need >= _LARGE_PLAN_BYTES:
         return _TOO_LARGE, f"The program's own plan is {format_bytes(need)}, which fills much of a common card."
-    if need > _BEYOND_MOST_DEVICES_BYTES:
+    elif need > _BEYOND_MOST_DEVICES_BYTES:
         return _TOO_LARGE, f"It needs at least {format_bytes(need)}, which is more than most cards have."
-    return None
-
-
-def _by_share_of_pool(incident: Incident) -> Verdict | None:
-    need, limit = incident.needed_bytes, incident.sizes["limit"]
-    share = f"{format_bytes(need)} of a pool of {format_bytes(limit)}"
-    if need > _MOST_OF_POOL * limit:
-        return _TOO_LARGE, f"The program needs {'' if 'total' in incident.sizes else 'at least '}{share}."
-    if "total" in incident.sizes and need <= _TINY_PLAN_BYTES:
-        return _FULL, f"The program's whole plan takes only {share}, so other arrays hold the rest."
     return None
 
 

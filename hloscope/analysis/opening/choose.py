@@ -72,10 +72,7 @@ def failed_module(modules: Sequence[ModuleFiles], incident: Incident) -> tuple[M
     unfinished = [module for module in candidates if ASSIGNMENT not in module.files]
     if _is_compiling(incident) and unfinished:
         return unfinished[-1], f"Compilation of {label(unfinished[-1])} never finished."
-    return _best_match(named, list(filter(lambda module: _asks_for(module, incident), candidates)))
-
-
-def _best_match(named: list[ModuleFiles], sized: list[ModuleFiles]) -> tuple[ModuleFiles | None, str]:
+    sized = [module for module in candidates if _asks_for(module, incident)]
     matches = sized or named
     if not matches:
         return None, "No module of the dump has an allocation of the requested size. Is it from the same run?"

@@ -17,32 +17,24 @@ _MOST_TIMES_A_PROGRAM = 16
 
 
 def choose_main_program(folder: str, *, has_failed: bool) -> Choice:
-    """The largest module, or the largest whole program if only single operations are larger.
+    """Picks the largest module, or the largest whole program if only single operations are larger.
 
     That happens when a sampler's draws are rescaled. If the code has failed, the single operation may be why.
     """
     choice, modules = choose_module(folder), find_modules(folder)
-    if has_failed or len(modules) == 1 or any(ASSIGNMENT not in module.files for module in modules):
-        return choice
-    if not _is_one_operation(choice.files):
+    is_incomplete = any(ASSIGNMENT not in module.files for module in modules)
+    if has_failed or len(modules) == 1 or is_incomplete or not _is_one_operation(choice.files):
         return choice
     top_bytes = skim_allocated_bytes(choice.files) or 0
-    program = _largest_program(modules, least_bytes=top_bytes / _MOST_TIMES_A_PROGRAM)
-    if program is None:
-        return choice
-    note = (
-        f"{label(program)} is the largest program of {len(modules):,} modules. "
-        f"A single operation, {label(choice.files)}, allocates more: {format_bytes(top_bytes)}."
-    )
-    return Choice(program, (note,), tuple(other.name for other in modules if other.directory == program.directory))
-
-
-def _largest_program(modules: list[ModuleFiles], *, least_bytes: float) -> ModuleFiles | None:
     sized = [(skim_allocated_bytes(module) or 0, module) for module in modules]
-    for size_bytes, module in sorted(sized, key=lambda each: each[0], reverse=True):
-        if size_bytes >= least_bytes and not _is_one_operation(module):
-            return module
-    return None
+    for size_bytes, program in sorted(sized, key=lambda each: each[0], reverse=True):
+        if size_bytes >= top_bytes / _MOST_TIMES_A_PROGRAM and not _is_one_operation(program):
+            note = (
+                f"{label(program)} is the largest program of {len(modules):,} modules. "
+                f"A single operation, {label(choice.files)}, allocates more: {format_bytes(top_bytes)}."
+            )
+            return Choice(program, (note,), tuple(m.name for m in modules if m.directory == program.directory))
+    return choice
 
 
 def _is_one_operation(module: ModuleFiles) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from hloscope.analysis.opening.background import Study
@@ -29,11 +28,9 @@ class Choice(NamedTuple):
     """The names of the modules that the same process compiled."""
 
 
-def explain_path(
-    path: str | os.PathLike[str], module: str | int | None = None, *, record: Record | None = None
-) -> Explanation:
-    """Of the largest module that matches. A given `record` is used instead of hloscope.json."""
-    return explain_choice(choose_module(path, module), record=record)
+def explain_path(path: str | os.PathLike[str]) -> Explanation:
+    """Explains the largest module under the path."""
+    return explain_choice(choose_module(path))
 
 
 def choose_module(path: str | os.PathLike[str], module: str | int | None = None) -> Choice:
@@ -41,27 +38,6 @@ def choose_module(path: str | os.PathLike[str], module: str | int | None = None)
     candidates = every if module is None else matching(every, module)
     chosen = largest(candidates)
     siblings = tuple(other.name for other in every if other.directory == chosen.directory)
-    return Choice(chosen, _notes_on_choice(chosen, candidates), siblings)
-
-
-def explain_choice(choice: Choice, *, record: Record | None = None, elsewhere: Study | None = None) -> Explanation:
-    """`elsewhere` is a second process that is studying the unoptimised module."""
-    # These take a while to import, and the command line starts that process before it needs them.
-    from hloscope.analysis.explanation import explain
-    from hloscope.dumps.read import read_dump
-
-    files = choice.files
-    record = record or read_record(files.directory, files.number)
-    return explain(
-        read_dump(files),
-        record,
-        notes=choice.notes,
-        siblings=choice.siblings,
-        elsewhere=elsewhere,
-    )
-
-
-def _notes_on_choice(chosen: ModuleFiles, candidates: Sequence[ModuleFiles]) -> tuple[str, ...]:
     notes = []
     if len(candidates) > 1:
         directories = {module.directory for module in candidates}
@@ -73,4 +49,15 @@ def _notes_on_choice(chosen: ModuleFiles, candidates: Sequence[ModuleFiles]) -> 
             "These have no buffer assignment (a cache hit, or compiling failed), and may be larger: "
             f"{listing(unassigned, _MODULES_IN_A_NOTE)}."
         )
-    return tuple(notes)
+    return Choice(chosen, tuple(notes), siblings)
+
+
+def explain_choice(choice: Choice, *, record: Record | None = None, elsewhere: Study | None = None) -> Explanation:
+    """`elsewhere` is a second process that is studying the unoptimised module."""
+    # These take a while to import, and the command line starts that process before it needs them.
+    from hloscope.analysis.explanation import explain
+    from hloscope.dumps.read import read_dump
+
+    files = choice.files
+    record = record or read_record(files.directory, files.number)
+    return explain(read_dump(files), record, notes=choice.notes, siblings=choice.siblings, elsewhere=elsewhere)

@@ -6,7 +6,6 @@ Like buffers are grouped and small ones folded, so that the picture stays readab
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
 
 from hloscope.analysis.explanation import Explanation
 from hloscope.analysis.pictures.layer_groups import layer_groups
@@ -50,13 +49,9 @@ def _step_named(explanation: Explanation, name: str) -> int:
     raise HloscopeError(f"{explanation.dump.path}: has no instruction named {name!r}. {hint}")
 
 
-def _op_label(op_name: str, fallback: str) -> str:
-    return op_family(op_name) or fallback
-
-
 def _ops_among(instructions: list[Instruction]) -> list[tuple[str, int]]:
     return Counter(
-        _op_label(i.op_name, i.opcode) for i in instructions if i.opcode not in _PLUMBING_OPCODES
+        op_family(i.op_name) or i.opcode for i in instructions if i.opcode not in _PLUMBING_OPCODES
     ).most_common()
 
 
@@ -142,12 +137,6 @@ class _Builder:
                 frame.folded += len(box.buffers)
                 frame.folded_bytes += box.size_bytes
 
-    def _layers(self) -> dict[Buffer, str]:
-        """A conditional's buffers are drawn with it instead."""
-        layers = self._explanation.layers
-        free = [b for b in self._live if b not in self._results and not self._branches_around(b.instruction)]
-        return layer_groups({b: layers.of(b) for b in free}, self._live) if layers else {}
-
     def _priority(self, box: Box) -> int:
         """By size, except that at a step the user chose, what that step reads and writes comes first."""
         if self.picture.is_peak or self._touched.isdisjoint(box.buffers) or box.buffers[0].value.shape.is_tuple:
@@ -159,21 +148,16 @@ class _Builder:
         visible = {buffer for buffer, size_bytes in self._live.items() if size_bytes >= min_bytes}
         singles = visible & owners.keys() if len(visible) <= _MAX_SINGLE_BUFFERS else set()
         groups: dict[object, Box] = {}
-        layers = self._layers()
+        # A conditional's buffers are drawn with it, not with their layer.
+        free = [b for b in self._live if b not in self._results and not self._branches_around(b.instruction)]
+        tree = self._explanation.layers
+        layers = layer_groups({b: tree.of(b) for b in free}, self._live) if tree else {}
         for buffer, size_bytes in self._live.items():
-            kind, source, name = (
-                buffer.allocation.kind,
-                self._attribution.source(buffer),
-                self._attribution.op_name(buffer),
-            )
-            made_by = name if kind == "argument" else _op_label(name, "")
-            key = (
-                kind,
-                buffer.value.shape.text,
-                owners.get(buffer),
-                layers.get(buffer),
-                self._group_of(buffer, source or made_by, singles),
-            )
+            source, name = self._attribution.source(buffer), self._attribution.op_name(buffer)
+            kind = buffer.allocation.kind
+            made_by = name if kind == "argument" else op_family(name)
+            group = self._group_of(buffer, source or made_by, singles)
+            key = (kind, buffer.value.shape.text, owners.get(buffer), layers.get(buffer), group)
             box = groups.setdefault(key, Box([], 0, made_by, source, owners.get(buffer), layers.get(buffer, "")))
             if made_by != box.made_by and not box.made_by.endswith(", ..."):
                 box.made_by += ", ..."
@@ -201,28 +185,22 @@ class _Builder:
         else:
             if first.is_temporary:
                 self._place(box, first.instruction)
-            edges += self._edges_of_step(box)
+            # Arrows come from the maker if it is running or a culprit, and go to the running op if that reads the box.
+            for buffer in box.buffers:
+                maker = buffer.instruction
+                if maker and buffer.is_temporary and (maker is self._focus or self._is_drawn_culprit(maker)):
+                    edges.append((self._op(maker), box, False))
+                if self._focus and self._step in buffer.uses:
+                    edges.append((box, self._op(self._focus), False))
         is_bystander = box.finding is None and self._explanation.findings and self.picture.is_peak
         if not is_bystander:
-            edges += self._edges_to_later_readers(box)
+            waiting = [b for b in box.buffers if b.is_temporary and self._step not in b.uses]
+            later = {next((s for s in self._timeline.flow.readers(b) if s > self._step), None) for b in waiting}
+            for step in sorted(filter(None, later)):
+                reader = self._schedule.steps[step]
+                if reader and (node := self._reader(reader, box)):
+                    edges.append((box, node, True))
         self.picture.edges += dict.fromkeys(edges)
-
-    def _edges_of_step(self, box: Box) -> Iterator[Edge]:
-        """From the op that made the buffers, if it is running or a culprit, and to the running op if it reads them."""
-        for buffer in box.buffers:
-            maker = buffer.instruction
-            if maker and buffer.is_temporary and (maker is self._focus or self._is_drawn_culprit(maker)):
-                yield self._op(maker), box, False
-            if self._focus and self._step in buffer.uses:
-                yield box, self._op(self._focus), False
-
-    def _edges_to_later_readers(self, box: Box) -> Iterator[Edge]:
-        waiting = [b for b in box.buffers if b.is_temporary and self._step not in b.uses]
-        later = {next((s for s in self._timeline.flow.readers(b) if s > self._step), None) for b in waiting}
-        for step in sorted(filter(None, later)):
-            reader = self._schedule.steps[step]
-            if reader and (node := self._reader(reader, box)):
-                yield box, node, True
 
     def _is_drawn_culprit(self, instruction: Instruction) -> bool:
         return instruction.name in self._culprits and instruction.opcode != "conditional" and len(self._ops) < _MAX_OPS
@@ -246,7 +224,7 @@ class _Builder:
     def _op(self, instruction: Instruction) -> Op:
         source, is_focus = self._attribution.source_of(instruction), instruction is self._focus
         fused = _ops_among(self._schedule.fused(instruction)) if instruction.opcode == "fusion" else []
-        title = _op_label(instruction.op_name, instruction.opcode)
+        title = op_family(instruction.op_name) or instruction.opcode
         if sum(count for _, count in fused) > 1:
             title = "fusion"
         elif fused:

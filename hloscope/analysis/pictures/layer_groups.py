@@ -22,26 +22,16 @@ def layer_groups(paths: Mapping[Buffer, LayerPath], sizes: Mapping[Buffer, int])
     waiting = [(layered, 0)]
     while waiting:
         buffers, depth = waiting.pop()
-        if depth and not _should_split(buffers, depth, paths, sizes, most_bytes):
+        whole_bytes = sum(sizes[buffer] for buffer in buffers)
+        deeper_bytes = sum(sizes[buffer] for buffer in buffers if paths[buffer][depth:])
+        if depth and (whole_bytes <= most_bytes or deeper_bytes <= _MOSTLY * whole_bytes):
             titles |= dict.fromkeys(buffers, _title({paths[buffer][:depth] for buffer in buffers}, depth))
         else:
-            waiting += [(part, depth + 1) for part in _parts(buffers, depth, paths)]
+            parts: dict[LayerPath, list[Buffer]] = {}
+            for buffer in buffers:
+                parts.setdefault(tuple(map(_unnumbered, paths[buffer][depth : depth + 1])), []).append(buffer)
+            waiting += [(part, depth + 1) for part in parts.values()]
     return titles
-
-
-def _parts(buffers: list[Buffer], depth: int, paths: Mapping[Buffer, LayerPath]) -> list[list[Buffer]]:
-    parts: dict[LayerPath, list[Buffer]] = {}
-    for buffer in buffers:
-        parts.setdefault(tuple(map(_unnumbered, paths[buffer][depth : depth + 1])), []).append(buffer)
-    return list(parts.values())
-
-
-def _should_split(
-    buffers: list[Buffer], depth: int, paths: Mapping[Buffer, LayerPath], sizes: Mapping[Buffer, int], most_bytes: float
-) -> bool:
-    whole_bytes = sum(sizes[buffer] for buffer in buffers)
-    deeper_bytes = sum(sizes[buffer] for buffer in buffers if paths[buffer][depth:])
-    return whole_bytes > most_bytes and deeper_bytes > _MOSTLY * whole_bytes
 
 
 def _unnumbered(name: str) -> str:

@@ -59,39 +59,30 @@ class Recompiled:
 
 
 def summarise(explanation: Explanation) -> Row:
-    dump = explanation.dump
-    row = Row(
+    dump, eager = explanation.dump, explanation.eager.summary if explanation.eager else None
+    first = next(iter(explanation.findings_by_size), None)
+    error = dump.notes[0] if dump.assignment is None else None
+    if colors := ", ".join(map(str, explanation.unknown_spaces)):
+        error = f"It may need more: hloscope does not know whether memory space {colors} is on the device."
+    return Row(
         path=dump.path,
         module=dump.name,
         id=dump.number,
         backend=dump.backend,
         allocated_bytes=explanation.allocated_bytes,
         peak_bytes=explanation.peak_bytes,
+        eager_bytes=eager.peak_bytes if eager else None,
+        worst_eager_bytes=eager.worst_peak_bytes if eager else None,
+        eager_kind=eager.kind if eager else None,
         verdict=explanation.verdict,
+        cause=first.cause if first else None,
+        cause_bytes=first.bytes if first else None,
+        source=str(first.sources[0]) if first and first.sources else None,
         arguments=" ".join(shape.text for shape in dump.arguments),
         is_helper=is_single_op(dump.unoptimised or dump.optimised),
         best_cause=explanation.findings[0].cause if explanation.findings else None,
         target=explanation.record.target,
-        error=_why_unmeasured(explanation),
-    )
-    if explanation.eager:
-        eager = explanation.eager.summary
-        row = row._replace(
-            eager_bytes=eager.peak_bytes, worst_eager_bytes=eager.worst_peak_bytes, eager_kind=eager.kind
-        )
-    if explanation.findings:
-        first = explanation.findings_by_size[0]
-        source = str(first.sources[0]) if first.sources else None
-        row = row._replace(cause=first.cause, cause_bytes=first.bytes, source=source)
-    return row
-
-
-def _why_unmeasured(explanation: Explanation) -> str | None:
-    if explanation.dump.assignment is None:
-        return explanation.dump.notes[0]
-    colors = ", ".join(map(str, explanation.unknown_spaces))
-    return (
-        f"It may need more: hloscope does not know whether memory space {colors} is on the device." if colors else None
+        error=error,
     )
 
 
@@ -117,27 +108,19 @@ def totals(
 
 def recompiled(rows: Sequence[Row]) -> list[Recompiled]:
     """Within one directory, which is one process. Hosts that recompile alike are told once."""
+    signatures: dict[tuple[str, str, int], dict[tuple[str, ...], None]] = {}
+    for row in rows:
+        if row.module and row.arguments and not row.is_helper:
+            shapes = tuple(row.arguments.split(" "))
+            signatures.setdefault((row.directory, short_module_name(row.module), len(shapes)), {})[shapes] = None
     places: dict[tuple[str, tuple[str, ...]], list[str]] = {}
-    for (directory, name, _), seen in _signatures(rows).items():
+    for (directory, name, _), seen in signatures.items():
         if len(seen) >= _MANY_SHAPES:
-            places.setdefault((name, _varying_arguments(seen)), []).append(directory)
+            varying = [at for at, column in enumerate(zip(*seen, strict=True)) if len(set(column)) > 1]
+            varied = tuple(" ".join(shapes[at] for at in varying) for shapes in seen)
+            places.setdefault((name, varied), []).append(directory)
     found = [
         Recompiled(recompiled_cause.CAUSE.id, name, tuple(where), shapes, recompiled_cause.CAUSE.remedies[0].text(None))
         for (name, shapes), where in places.items()
     ]
     return sorted(found, key=lambda item: (-len(item.shapes), item.module))
-
-
-def _signatures(rows: Sequence[Row]) -> dict[tuple[str, str, int], list[tuple[str, ...]]]:
-    """The distinct lists of argument shapes, by directory, function and number of arguments."""
-    signatures: dict[tuple[str, str, int], list[tuple[str, ...]]] = {}
-    for row in rows:
-        if row.module and row.arguments and not row.is_helper:
-            shapes = tuple(row.arguments.split(" "))
-            signatures.setdefault((row.directory, short_module_name(row.module), len(shapes)), []).append(shapes)
-    return {key: list(dict.fromkeys(seen)) for key, seen in signatures.items()}
-
-
-def _varying_arguments(signatures: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
-    varying = [at for at, column in enumerate(zip(*signatures, strict=True)) if len(set(column)) > 1]
-    return tuple(" ".join(shapes[at] for at in varying) for shapes in signatures)

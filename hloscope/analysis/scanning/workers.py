@@ -7,7 +7,7 @@ import gc
 import signal
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
 from typing import Any, TypeVar
 
@@ -38,12 +38,16 @@ class ClusterWatch:
     """Notices a Dask cluster without workers, which would keep its tasks waiting in silence."""
 
     def __init__(self, executor: Executor | None, tell: Callable[[str], None], patience_seconds: float) -> None:
-        self._client = getattr(executor, "_client", None)  # Dask's executor has no public way to its client
+        self._client: Any = getattr(executor, "_client", None)  # Dask's executor has no public way to its client
         self._tell, self._patience_seconds = tell, patience_seconds
         self._empty_since: float | None = None
 
     def look(self) -> None:
-        if not hasattr(self._client, "nthreads") or self._has_workers():
+        try:
+            has_workers = not hasattr(self._client, "nthreads") or self._client.nthreads()
+        except OSError as error:
+            raise NoWorkersError(f"the Dask scheduler no longer answers ({error}). Start it again.") from None
+        if has_workers:
             self._empty_since = None
         elif self._empty_since is None:
             self._empty_since = time.monotonic()
@@ -53,12 +57,6 @@ class ClusterWatch:
                 f"the Dask scheduler had no workers for {self._patience_seconds:g} s. Start one with "
                 "`dask worker ADDRESS`, or give a cluster that grows on demand more time with --wait."
             )
-
-    def _has_workers(self) -> bool:
-        try:
-            return bool(self._client and self._client.nthreads())
-        except OSError as error:
-            raise NoWorkersError(f"the Dask scheduler no longer answers ({error}). Start it again.") from None
 
 
 class Workers:
@@ -83,15 +81,12 @@ class Workers:
         if not self.is_elsewhere and (self._count == 1 or len(items) < 2):
             for batch in batches:
                 yield from zip(batch, function([items[at] for at in batch]), strict=True)
-        else:
-            yield from self._with_retries(
-                lambda batch: self._submit(function, [prepare(items[at]) for at in batch]), batches
-            )
+            return
 
-    def _with_retries(
-        self, start: Callable[[range], Future[list[Result]]], batches: list[range]
-    ) -> Iterator[tuple[int, Result | str]]:
-        """What was running when a worker died is tried again alone, so that only the culprit fails twice."""
+        def start(batch: range) -> Future[list[Result]]:
+            return self._submit(function, [prepare(items[at]) for at in batch])
+
+        # What was running when a worker died is tried again alone, so that only the culprit fails twice.
         suspects: list[range] = []
         at_once = _IN_FLIGHT_ELSEWHERE if self.is_elsewhere else _IN_FLIGHT_FOR_EACH_WORKER * self._count
         for batch, future in self._run(start, batches, at_once):
@@ -115,18 +110,15 @@ class Workers:
                 while pending and len(running) < at_once:
                     batch = pending.popleft()
                     running[start(batch)] = batch
-                for future in self._finished(running):
+                done = wait(running, _SECONDS_BETWEEN_LOOKS, FIRST_COMPLETED).done
+                if not done and self._watch:
+                    self._watch.look()
+                for future in done:
                     yield running.pop(future), future
         finally:
             if self.is_elsewhere:
                 for future in running:
                     future.cancel()
-
-    def _finished(self, running: Collection[Future[Result]]) -> set[Future[Result]]:
-        while not (done := wait(running, _SECONDS_BETWEEN_LOOKS, FIRST_COMPLETED).done):
-            if self._watch:
-                self._watch.look()
-        return done
 
     def _submit(self, function: Callable[[list[Item]], list[Result]], batch: list[Item]) -> Future[list[Result]]:
         import loky

@@ -78,7 +78,11 @@ class Ledger:
         incident.marks.update(marks)
         incident.memory_space = space or incident.memory_space
         self._repeating |= dict.fromkeys(_REPEATING_MARKS.intersection(marks), incident)
-        self._add_what_led_up(incident)
+        for kind, name in _WARNED_SIZES.items():
+            if (hint := self.hints.get(kind)) and hint.size_bytes:
+                incident.sizes.setdefault(name, hint.size_bytes)
+        if self.follows("frame") or self.follows("ipython_frame"):
+            incident.frames = self.frames
         self.current, self.seen["failure"] = incident, self.position
         self.after_printing(incident)
         return incident
@@ -117,13 +121,6 @@ class Ledger:
         """An error that wraps a failed allocation wraps only the next one, and none in a later exception."""
         return self.follows(kind, distance) and self.is_after(kind, "failure") and self.is_after(kind, "raised")
 
-    def _add_what_led_up(self, incident: Incident) -> None:
-        for kind, name in _WARNED_SIZES.items():
-            if (hint := self.hints.get(kind)) and hint.size_bytes:
-                incident.sizes.setdefault(name, hint.size_bytes)
-        if self.follows("frame") or self.follows("ipython_frame"):
-            incident.frames = self.frames
-
     def _known(self, size: Size, marks: tuple[str, ...], space: str) -> Incident | None:
         recent = reversed(self.incidents[-_RECENT_FAILURES:])
         same = next((incident for incident in recent if _has_size(incident, size)), None)
@@ -132,21 +129,18 @@ class Ledger:
         if current is None:
             return same
         if "refused" in current.marks and "refused" not in marks:
-            return self._after_refusal(current, same)
+            # The driver's refusal only led up to this failure.
+            self._repeating.pop("refused", None)
+            current.marks -= {"refused", "pinned"}
+            current.marks.add("after_refusal")
+            if same is not current and "request" not in current.marks:
+                current.requested_bytes, current.memory_space = None, ""
+                return self._merged(current, same)
+            return same or self._new()
         if _is_headless(current, marks, space):
             # The head of this report was missing, or its size comes only now.
             return self._merged(current, same)
         return same
-
-    def _after_refusal(self, refusal: Incident, same: Incident | None) -> Incident:
-        """The driver's refusal only led up to this failure."""
-        self._repeating.pop("refused", None)
-        refusal.marks -= {"refused", "pinned"}
-        refusal.marks.add("after_refusal")
-        if same is not refusal and "request" not in refusal.marks:
-            refusal.requested_bytes, refusal.memory_space = None, ""
-            return self._merged(refusal, same)
-        return same or self._new()
 
     def _merged(self, headless: Incident, earlier: Incident | None) -> Incident:
         if earlier is None or earlier is headless:

@@ -83,20 +83,14 @@ class PlanReader:
         if entry is None:
             return
         if (is_whole or entry.unpadded_bytes) and entry.bytes > 0:
-            self._add_entry(entry)
+            # Of a failure's printings, the one with the longest list counts.
+            incident = self._log.incident
+            if len(self._listing) < MAX_ENTRIES:
+                self._listing.append(entry)
+            if len(self._listing) >= len(incident.buffers):
+                incident.buffers = self._listing
+                incident.marks.discard("cut")
         elif entry.bytes or self._listing or self._log.follows("list"):
-            self._mark_as_cut()
-
-    def _add_entry(self, entry: LogBuffer) -> None:
-        """Of a failure's printings, the one with the longest list counts."""
-        incident = self._log.incident
-        if len(self._listing) < MAX_ENTRIES:
-            self._listing.append(entry)
-        if len(self._listing) >= len(incident.buffers):
-            incident.buffers = self._listing
-            incident.marks.discard("cut")
-
-    def _mark_as_cut(self) -> None:
-        current = self._log.current
-        if current and len(self._listing) >= len(current.buffers):
-            current.marks.add("cut")
+            current = self._log.current
+            if current and len(self._listing) >= len(current.buffers):
+                current.marks.add("cut")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from hloscope.model.log import Hint, Incident
 from hloscope.parse.logs.ledger import Ledger
@@ -18,7 +18,8 @@ def parse_log(blocks: Iterable[str]) -> tuple[list[Incident], list[Hint]]:
     ledger, clients = Ledger(), set[str]()
     plan, pool = PlanReader(ledger), PoolReader(ledger)
     ledger.before_printing, ledger.after_printing = plan.end_list, pool.complete
-    handlers = _handlers(RequestReader(ledger), TpuReader(ledger), plan, pool)
+    readers = (RequestReader(ledger), TpuReader(ledger), plan, pool)
+    handlers = {name[3:]: getattr(reader, name) for reader in readers for name in dir(reader) if name.startswith("on_")}
     handlers["client"] = clients.add
     for kind, fields, position in tokens(blocks):
         ledger.position = position
@@ -31,19 +32,9 @@ def parse_log(blocks: Iterable[str]) -> tuple[list[Incident], list[Hint]]:
     client = next((name for name in CLIENTS if name in clients), "")
     for incident in ledger.incidents:
         incident.client = client
-    return _without_echoes(ledger.incidents), list(ledger.hints.values())
-
-
-def _without_echoes(incidents: list[Incident]) -> list[Incident]:
-    """A TPU's error gives its size late, so a shortened second printing has none to be matched by."""
-    sized = {incident.memory_space for incident in incidents if incident.requested_bytes}
-    return [i for i in incidents if i.requested_bytes or "tpu_compile" not in i.marks or i.memory_space not in sized]
-
-
-def _handlers(*readers: object) -> dict[str, Callable[..., None]]:
-    return {
-        name.removeprefix("on_"): getattr(reader, name)
-        for reader in readers
-        for name in dir(reader)
-        if name.startswith("on_")
-    }
+    # A TPU's error gives its size late, so a shortened second printing has none to be matched by, and is dropped.
+    sized = {incident.memory_space for incident in ledger.incidents if incident.requested_bytes}
+    kept = [
+        i for i in ledger.incidents if i.requested_bytes or "tpu_compile" not in i.marks or i.memory_space not in sized
+    ]
+    return kept, list(ledger.hints.values())

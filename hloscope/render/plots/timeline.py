@@ -66,26 +66,15 @@ def plot_timeline(explanation: Explanation) -> Plot:
         handles += _eager(beside, eager, unit)
         beside.set_title(f"Eager mode ({sentences.eager_basis(explanation)})", fontsize=10, loc="left")
     else:
-        beside.text(
-            0.5,
-            0.5,
-            textwrap.fill(literal(f"No eager side: {explanation.why_no_eager}."), 45),
-            ha="center",
-            transform=beside.transAxes,
-        )
+        reason = textwrap.fill(literal(f"No eager side: {explanation.why_no_eager}."), 45)
+        beside.text(0.5, 0.5, reason, ha="center", transform=beside.transAxes)
         beside.set_xticks([])
     for axes in (compiled, beside):
         axes.axhline(timeline.allocated_bytes / unit, color=INK, linestyle="--", linewidth=1)
         axes.spines[["top", "right"]].set_visible(False)
     allocated = f"allocated when compiled: {format_bytes(timeline.allocated_bytes)}"
-    beside.annotate(
-        allocated,
-        (0.01, timeline.allocated_bytes / unit),
-        (0, 3),
-        ("axes fraction", "data"),
-        "offset points",
-        fontsize=9,
-    )
+    place = (0.01, timeline.allocated_bytes / unit)
+    beside.annotate(allocated, place, (0, 3), ("axes fraction", "data"), "offset points", fontsize=9)
     figure.legend(handles=handles, loc="outside lower center", ncols=2, frameon=False, fontsize=9)
     return figure
 
@@ -122,11 +111,8 @@ def _compiled(axes: Any, explanation: Explanation, unit: int) -> list[Any]:
     label = f"peak: {format_bytes(timeline.peak_bytes)} live"
     axes.annotate(label, peak, (0, 8), textcoords="offset points", ha=align, fontweight="bold", fontsize=10)
     axes.set(xlim=(0, length), xlabel="step of the compiled schedule (not time)")
-    axes.set_title(
-        literal(f"Compiled: {words.printable(explanation.title, 50)} ({sentences.basis(explanation)})"),
-        fontsize=10,
-        loc="left",
-    )
+    title = literal(f"Compiled: {words.printable(explanation.title, 50)} ({sentences.basis(explanation)})")
+    axes.set_title(title, fontsize=10, loc="left")
     return handles
 
 

@@ -8,9 +8,7 @@ from hloscope.analysis.pictures.choosing import draw_step
 from hloscope.dumps.source_text import SourceText
 from hloscope.frameworks.names import argument_root, scope_path
 from hloscope.memory.flow import Buffer
-from hloscope.memory.timeline import Timeline
 from hloscope.model.eager import EagerSide
-from hloscope.model.findings import Finding
 from hloscope.model.hlo import Source
 from hloscope.render import sentences, words
 from hloscope.render.diagram import build_dot
@@ -43,8 +41,6 @@ _CONTEXT_LINES = 3  # enough to recognise the place, without putting whole files
 _LINE_WIDTH = 300  # generated code can have far longer lines
 _GAPS = "Its bytes are not buffers but the gaps between them, which are blank in the buffer map."
 _TIME = "It costs time, not memory. Marked is what the loop makes."
-_LegendEntry = tuple[str, str]
-"""Colour and label."""
 
 
 def views_data(explanation: Explanation, source_text: SourceText | None) -> Json:
@@ -55,6 +51,15 @@ def views_data(explanation: Explanation, source_text: SourceText | None) -> Json
     findings = [_finding(explanation, at, buffers, tables) for at in range(len(explanation.findings))]
     # Before the steps add their lines to the table: only lines that findings and buffers name are quoted.
     files = _files(source_text, tables) if source_text else []
+    why_no_source = "" if source_text else "The source was left out of this report."
+    if source_text and not files:
+        why_no_source = (
+            "This dump names no line of your code. `hloscope run` recovers TensorFlow's; JAX's need metadata."
+        )
+    opcodes = {region.owner.opcode for regions in timeline.schedule.regions.values() for region in regions}
+    legend = [(f"{REGION_COLORS[opcode]}66", words.REGION_TITLES[opcode]) for opcode in sorted(opcodes)]
+    if (eager := explanation.eager) and eager.heaviest.peak_bytes > eager.cheapest.peak_bytes:
+        legend.append((EAGER_COLOR, "eager: cheapest run; dotted, the heaviest"))
     data = {
         "basis": sentences.basis(explanation),
         "allocated_bytes": timeline.allocated_bytes,
@@ -63,11 +68,11 @@ def views_data(explanation: Explanation, source_text: SourceText | None) -> Json
         "heap_bytes": heap_bytes,
         "buffers": rows,
         "files": files,
-        "why_no_source": _why_no_source(source_text, files),
+        "why_no_source": why_no_source,
         "timeline": _steps(explanation, tables),
         "bands": bands_data(explanation),
-        "legend": _region_legend(explanation) + _eager_legend(explanation.eager),
-        "eager": _eager(explanation.eager, sentences.eager_basis(explanation), tables) if explanation.eager else None,
+        "legend": legend,
+        "eager": _eager(eager, sentences.eager_basis(explanation), tables) if eager else None,
         "diagram": _diagram(explanation, {buffer: index for index, buffer in enumerate(buffers)}),
     }
     return data | tables.data()
@@ -140,26 +145,16 @@ def _finding(explanation: Explanation, position: int, buffers: list[Buffer], tab
     data = {"cause": finding.cause, "lead": lines[0] if lines else None, "step": explanation.timeline.peak_step}
     if held:
         return data | {"marked": held, "hint": ""}
-    return data | (_gaps(finding, buffers) if finding.bytes else _loops(explanation.timeline, finding, buffers))
-
-
-def _gaps(finding: Finding, buffers: list[Buffer]) -> Json:
-    names = set(finding.instructions)
-    made = [at for at, b in enumerate(buffers) if b.is_temporary and b.instruction and b.instruction.name in names]
-    return {"marked": made, "hint": _GAPS + (" Marked are the values that strand them." if made else "")}
-
-
-def _loops(timeline: Timeline, finding: Finding, buffers: list[Buffer]) -> Json:
+    if finding.bytes:  # its bytes are the gaps between buffers
+        names = set(finding.instructions)
+        made = [at for at, b in enumerate(buffers) if b.is_temporary and b.instruction and b.instruction.name in names]
+        return data | {"marked": made, "hint": _GAPS + (" Marked are the values that strand them." if made else "")}
+    timeline = explanation.timeline
     regions = (region for name in finding.instructions for region in timeline.schedule.regions.get(name, ()))
     steps = {step for region in regions for step in range(region.first, region.last + 1)}
     made = [at for at, buffer in enumerate(buffers) if buffer.is_temporary and buffer.start in steps]
     step = max(sorted(steps), key=timeline.live_bytes.__getitem__, default=timeline.peak_step)
-    return {"marked": made, "hint": _TIME, "step": step}
-
-
-def _region_legend(explanation: Explanation) -> list[_LegendEntry]:
-    opcodes = {r.owner.opcode for regions in explanation.timeline.schedule.regions.values() for r in regions}
-    return [(f"{REGION_COLORS[opcode]}66", words.REGION_TITLES[opcode]) for opcode in sorted(opcodes)]
+    return data | {"marked": made, "hint": _TIME, "step": step}
 
 
 def _eager(eager: EagerSide, basis: str, tables: Tables) -> Json:
@@ -175,12 +170,6 @@ def _eager(eager: EagerSide, basis: str, tables: Tables) -> Json:
             {"live": [run.live_bytes[step] for step in steps], "ops": [tables.strings[label] for label in labels]}
         )
     return {"basis": basis, "runs": drawn}
-
-
-def _eager_legend(eager: EagerSide | None) -> list[_LegendEntry]:
-    if eager is None or eager.heaviest.peak_bytes <= eager.cheapest.peak_bytes:
-        return []
-    return [(EAGER_COLOR, "eager: cheapest run; dotted, the heaviest")]
 
 
 def _diagram(explanation: Explanation, indices: dict[Buffer, int]) -> Json:
@@ -212,11 +201,3 @@ def _files(source_text: SourceText, tables: Tables) -> list[Json]:
             {"name": printable(name) + ("" if known else " (not found here; see --source-dir)"), "lines": lines}
         )
     return files
-
-
-def _why_no_source(source_text: SourceText | None, files: list[Json]) -> str:
-    if source_text is None:
-        return "The source was left out of this report."
-    if not files:
-        return "This dump names no line of your code. `hloscope run` recovers TensorFlow's; JAX's need metadata."
-    return ""

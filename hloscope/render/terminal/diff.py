@@ -22,7 +22,10 @@ def diff_parts(difference: Difference, modules: Sequence[ModulePair]) -> Iterato
     yield line(
         sentences.diff_headline(difference), "bold red" if difference.allocated_delta_bytes > 0 else "bold green"
     )
-    yield _sides(difference)
+    grid = table("", ">", "", "", header=False)
+    for name, side in (("A (before)", difference.before), ("B (after)", difference.after)):
+        row(grid, name, format_bytes(side.timeline.allocated_bytes), side.title, sentences.side_path(side))
+    yield grid
     if difference.changes:
         yield ""
         yield _changes(difference.changes)
@@ -33,14 +36,13 @@ def diff_parts(difference: Difference, modules: Sequence[ModulePair]) -> Iterato
             yield _buffers(buffers)
     if len(modules) > 1:
         yield ""
-        yield from _modules(modules)
-
-
-def _sides(difference: Difference) -> RenderableType:
-    grid = table("", ">", "", "", header=False)
-    for name, side in (("A (before)", difference.before), ("B (after)", difference.after)):
-        row(grid, name, format_bytes(side.timeline.allocated_bytes), side.title, sentences.side_path(side))
-    return grid
+        changed = [pair for pair in modules if pair.before_bytes != pair.after_bytes]
+        yield line(f"{len(changed)} of {counted(len(modules), 'module')} changed; --module explains another", "bold")
+        grid = table("module", "A>", "B>")
+        for pair in changed[:_ROWS]:
+            sizes = ["absent" if size is None else format_bytes(size) for size in (pair.before_bytes, pair.after_bytes)]
+            row(grid, pair.module, *sizes)
+        yield grid
 
 
 def _changes(changes: Sequence[Change]) -> RenderableType:
@@ -70,7 +72,7 @@ def _held(size_bytes: int | None) -> str:
 
 
 def _buffers(buffers: Sequence[LiveBuffer]) -> RenderableType:
-    groups = peak.by_shape_and_line(buffers)
+    groups = peak.grouped(buffers, lambda buffer: (buffer.shape, buffer.kind, buffer.source))
     grid = table("size>", "shape", "kind", "made by")
     for group in groups[:_BUFFER_ROWS]:
         shape = words.times_shape(len(group), group[0].shape)
@@ -78,13 +80,3 @@ def _buffers(buffers: Sequence[LiveBuffer]) -> RenderableType:
     if rest := [buffer for group in groups[_BUFFER_ROWS:] for buffer in group]:
         row(grid, format_bytes(peak.total_bytes(rest)), counted(len(rest), "other buffer"), "", "", style="dim")
     return grid
-
-
-def _modules(modules: Sequence[ModulePair]) -> Iterator[RenderableType]:
-    changed = [pair for pair in modules if pair.before_bytes != pair.after_bytes]
-    yield line(f"{len(changed)} of {counted(len(modules), 'module')} changed; --module explains another", "bold")
-    grid = table("module", "A>", "B>")
-    for pair in changed[:_ROWS]:
-        sizes = ["absent" if size is None else format_bytes(size) for size in (pair.before_bytes, pair.after_bytes)]
-        row(grid, pair.module, *sizes)
-    yield grid

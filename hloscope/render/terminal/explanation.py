@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
@@ -12,7 +12,6 @@ from rich.text import Text
 
 from hloscope.analysis import outlook, partial, peak
 from hloscope.analysis.explanation import Explanation
-from hloscope.analysis.footprint import Footprint
 from hloscope.analysis.sharding import sharding_of
 from hloscope.analysis.shrinkable import pointer_to_shrink
 from hloscope.causes.catalog import CAUSES
@@ -80,22 +79,7 @@ def explanation_parts(
     yield from _figures(explanation)
     if sharding := sharding_of(explanation):
         yield from _sharding(sharding, explanation.timeline.peak_bytes, top)
-    yield from _advice(explanation, source_text)
-    yield ""
-    if not explanation.has_timeline:
-        yield from _without_timeline(explanation, top)
-    elif by == "layer" and explanation.layers:
-        yield from _layers(explanation.layers.tree(explanation.title), depth or _USUAL_DEPTH, top)
-    else:
-        yield from _breakdown(explanation, by, top) if by else _largest(explanation, top)
-    if footprint := explanation.footprint:
-        yield ""
-        yield from _footprint(footprint)
-    yield from _notes(explanation.notes)
-
-
-def _advice(explanation: Explanation, source_text: SourceText) -> Iterator[RenderableType]:
-    """A remedy that saves little is never the first step, so then the conclusion comes before the findings."""
+    # A remedy that saves little is never the first step, so then the conclusion comes before the findings.
     conclusion, leads = verdicts.conclusion(explanation), not outlook.has_a_good_remedy(explanation)
     if conclusion and leads:
         yield from ("", line(conclusion, "bold"))
@@ -106,6 +90,23 @@ def _advice(explanation: Explanation, source_text: SourceText) -> Iterator[Rende
         yield from ("", line(pointer, "bold green"))
     if conclusion and not leads:
         yield from ("", line(conclusion))
+    yield ""
+    if not explanation.has_timeline:
+        yield from _without_timeline(explanation, top)
+    elif by == "layer" and explanation.layers:
+        yield from _layers(explanation.layers.tree(explanation.title), depth or _USUAL_DEPTH, top)
+    else:
+        yield from _breakdown(explanation, by, top) if by else _largest(explanation, top)
+    if footprint := explanation.footprint:
+        yield ""
+        yield line(f"nvidia-smi showed {format_bytes(footprint.driver_bytes)} on the {footprint.card}", "bold")
+        grid = table(">", "", header=False)
+        for size_bytes, label in sentences.footprint_rows(footprint):
+            row(grid, format_bytes(size_bytes), label)
+        yield grid
+        yield line(sentences.footprint_advice(footprint), indent=2)
+    if explanation.notes:
+        yield from ("", *(line(f"Note: {note}", "yellow") for note in explanation.notes))
 
 
 def _sharding(sharding: Sharding, peak_bytes: int, top: int) -> Iterator[RenderableType]:
@@ -118,22 +119,6 @@ def _sharding(sharding: Sharding, peak_bytes: int, top: int) -> Iterator[Rendera
             row(grid, "", counted(len(rows) - top, "other group"), "", "--top N shows more", style="dim")
         yield grid
     yield line(terminal_sharding.totals(sharding), indent=2)
-
-
-def _footprint(footprint: Footprint) -> Iterator[RenderableType]:
-    yield line(f"nvidia-smi showed {format_bytes(footprint.driver_bytes)} on the {footprint.card}", "bold")
-    grid = table(">", "", header=False)
-    for size_bytes, label in sentences.footprint_rows(footprint):
-        row(grid, format_bytes(size_bytes), label)
-    yield grid
-    yield line(sentences.footprint_advice(footprint), indent=2)
-
-
-def _notes(notes: Sequence[str]) -> Iterator[RenderableType]:
-    if notes:
-        yield ""
-    for note in notes:
-        yield line(f"Note: {note}", "yellow")
 
 
 def finding_parts(
@@ -162,13 +147,8 @@ def _bars(explanation: Explanation) -> Table:
     grid = table("", ">", "", "", header=False)
     if assignment:
         bar = Text("█" * max(round(assignment.allocated_bytes * scale), 1), "red" if explanation.findings else "blue")
-        row(
-            grid,
-            "compiled",
-            format_bytes(assignment.allocated_bytes),
-            bar,
-            f"allocated, {sentences.basis(explanation)}",
-        )
+        basis = f"allocated, {sentences.basis(explanation)}"
+        row(grid, "compiled", format_bytes(assignment.allocated_bytes), bar, basis)
     if eager:
         bar = Text("█" * max(round(low * scale), 1) + "░" * round((high - low) * scale), "green")
         upper = f", up to {format_bytes(high)}" if format_bytes(high) != format_bytes(low) else ""
@@ -190,7 +170,13 @@ def _figures(explanation: Explanation) -> Iterator[RenderableType]:
     yield ""
     if explanation.roles:
         yield _roles(explanation.roles.at_peak, explanation.timeline.allocated_bytes)
-    yield from _composition(explanation)
+    if explanation.dump.assignment:
+        yield line(f"{sentences.basis(explanation)}: {sentences.split(explanation)}", "dim", indent=2)
+    else:
+        arguments, outputs = map(format_bytes, partial.signature_bytes(explanation.dump))
+        yield line(f"from the HLO alone: arguments {arguments}, outputs {outputs}", indent=2)
+    if apart := sentences.not_counted(explanation):
+        yield line(apart, "dim", indent=2)
     if eager_line and not explanation.is_inflated:
         yield line(eager_line, indent=2)
 
@@ -208,16 +194,6 @@ def _roles(roles: Mapping[Role, int], allocated_bytes: int) -> Table:
     return grid
 
 
-def _composition(explanation: Explanation) -> Iterator[RenderableType]:
-    if explanation.dump.assignment:
-        yield line(f"{sentences.basis(explanation)}: {sentences.split(explanation)}", "dim", indent=2)
-    else:
-        arguments, outputs = map(format_bytes, partial.signature_bytes(explanation.dump))
-        yield line(f"from the HLO alone: arguments {arguments}, outputs {outputs}", indent=2)
-    if apart := sentences.not_counted(explanation):
-        yield line(apart, "dim", indent=2)
-
-
 def _layers(root: Layer, depth: int, top: int) -> Iterator[RenderableType]:
     yield line("The peak by layer", "bold")
     grid = table(">", ">", "", header=False)
@@ -233,13 +209,8 @@ def _largest(explanation: Explanation, top: int) -> Iterator[RenderableType]:
     groups = peak.like_buffers(explanation)
     for group in groups[:top]:
         first, shape = group[0], words.times_shape(len(group), group[0].shape)
-        row(
-            grid,
-            format_bytes(peak.total_bytes(group)),
-            shape,
-            first.cause or first.role or first.kind,
-            words.origin_of(group),
-        )
+        purpose = first.cause or first.role or first.kind
+        row(grid, format_bytes(peak.total_bytes(group)), shape, purpose, words.origin_of(group))
     if rest := [buffer for group in groups[top:] for buffer in group]:
         hidden = counted(len(rest), "other buffer")
         row(grid, format_bytes(peak.total_bytes(rest)), hidden, "", "--top N shows more", style="dim")

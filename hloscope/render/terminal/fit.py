@@ -17,9 +17,17 @@ from hloscope.render.terminal.explanation import line, row, table
 def fit_parts(answer: FitAnswer) -> Iterator[RenderableType]:
     at_batch = f" at batch {answer.batch:,}" if answer.batch else ""
     yield line(f"{short_module_name(answer.module)}{at_batch}; the budget is {read_as(answer.budget_bytes)}", "dim")
-    yield from _verdict_and_doubt(answer)
+    yield _verdict(answer)
+    if answer.is_within_error:
+        error = format_bytes(error_bytes(answer.allocated_bytes))
+        outcome = "may fit" if answer.fits is False else "may not fit"
+        yield line(f"That is within the plan's error of about {error}, so a real run {outcome}.", "bold yellow")
     if answer.max_batch is not None:
-        yield _largest_batch(answer)
+        basis = "found by compiling" if answer.max_batch_kind == "compiled" else "estimated from each buffer's growth"
+        largest = (
+            f"The largest batch that fits is {answer.max_batch:,}" if answer.max_batch else "Not even a batch of 1 fits"
+        )
+        yield line(f"{largest} ({basis}).", "bold")
     if answer.plan:
         yield ""
         yield line(f"The cheapest way to fit, at about {format_bytes(answer.planned_bytes)} (predicted):", "bold")
@@ -38,14 +46,6 @@ def fit_parts(answer: FitAnswer) -> Iterator[RenderableType]:
         yield line(f"Note: {note}", "yellow")
 
 
-def _verdict_and_doubt(answer: FitAnswer) -> Iterator[RenderableType]:
-    yield _verdict(answer)
-    if answer.is_within_error:
-        error = format_bytes(error_bytes(answer.allocated_bytes))
-        outcome = "may fit" if answer.fits is False else "may not fit"
-        yield line(f"That is within the plan's error of about {error}, so a real run {outcome}.", "bold yellow")
-
-
 def _verdict(answer: FitAnswer) -> RenderableType:
     need, margin = format_bytes(answer.allocated_bytes), format_bytes(abs(answer.spare_bytes))
     if answer.target:
@@ -59,25 +59,11 @@ def _verdict(answer: FitAnswer) -> RenderableType:
     return line(f"It does not fit: it allocates {need}, which is {margin} too much.", "bold red")
 
 
-def _largest_batch(answer: FitAnswer) -> RenderableType:
-    basis = "found by compiling" if answer.max_batch_kind == "compiled" else "estimated from each buffer's growth"
-    largest = (
-        f"The largest batch that fits is {answer.max_batch:,}" if answer.max_batch else "Not even a batch of 1 fits"
-    )
-    return line(f"{largest} ({basis}).", "bold")
-
-
 def _levers(answer: FitAnswer) -> Iterator[RenderableType]:
     grid = table("lever", "saves>", "cost", "for")
     for lever in answer.levers:
-        row(
-            grid,
-            lever.lever,
-            "unknown" if lever.lever == MEMORY_LIMIT else format_bytes(lever.saving_bytes),
-            lever.cost,
-            _target(lever),
-            style="" if lever.is_available else "dim",
-        )
+        saved = "unknown" if lever.lever == MEMORY_LIMIT else format_bytes(lever.saving_bytes)
+        row(grid, lever.lever, saved, lever.cost, _target(lever), style="" if lever.is_available else "dim")
     yield grid
     timing = (
         f" A call takes about {1000 * answer.step_seconds:,.1f} ms on {answer.device} (estimated)."

@@ -8,7 +8,6 @@ from rich.console import RenderableType
 
 from hloscope.analysis.oom import Failure, LogWarning
 from hloscope.causes.catalog import CAUSES
-from hloscope.causes.from_log import LogFinding
 from hloscope.frameworks.names import short_module_name
 from hloscope.model.log import LogBuffer
 from hloscope.model.units import counted, format_bytes
@@ -39,10 +38,6 @@ def log_parts(
         if at > 0:
             yield ""
         yield from _failure(failure, has_dump)
-    yield from _remarks(warnings, notes)
-
-
-def _remarks(warnings: Sequence[LogWarning], notes: Sequence[str]) -> Iterator[RenderableType]:
     if warnings or notes:
         yield ""
     for warning in warnings:
@@ -61,7 +56,11 @@ def _failure(failure: Failure, has_dump: bool) -> Iterator[RenderableType]:
     if not has_dump:  # a dump gives better findings and buffers than the log does
         for finding in failure.findings:
             yield ""
-            yield from _finding(finding)
+            yield line(f"{CAUSES[finding.cause].title}  [{finding.cause}]", "bold", indent=3)
+            for source in finding.sources[: words.SOURCES_SHOWN]:
+                yield line(str(source), "cyan", indent=3)
+            yield line(finding.summary, indent=3)
+            yield remedy_line(finding.remedy, finding.cause)
         if len(failure.buffers) > 1:
             yield ""
             yield from _buffers(failure.buffers)
@@ -76,25 +75,13 @@ def _what_failed(failure: Failure) -> str:
     return f"{request} failed{module}{where}."
 
 
-def _finding(finding: LogFinding) -> Iterator[RenderableType]:
-    yield line(f"{CAUSES[finding.cause].title}  [{finding.cause}]", "bold", indent=3)
-    for source in finding.sources[: words.SOURCES_SHOWN]:
-        yield line(str(source), "cyan", indent=3)
-    yield line(finding.summary, indent=3)
-    yield remedy_line(finding.remedy, finding.cause)
-
-
 def _buffers(buffers: Sequence[LogBuffer]) -> Iterator[RenderableType]:
     yield line("Largest buffers that the log lists (they need not be live together)", "bold", indent=3)
     grid = table(">", "", "", header=False)
     for buffer in sorted(buffers, key=lambda b: -b.bytes)[:_SHOWN_BUFFERS]:
-        row(grid, " " + format_bytes(buffer.bytes), buffer.shape, words.printable(_origin(buffer), 70))
+        origin = buffer.source.short if buffer.source else words.op_path(buffer.op_name)
+        origin = "argument" if buffer.is_argument else words.printable(origin, 70)
+        row(grid, " " + format_bytes(buffer.bytes), buffer.shape, origin)
     if rest := len(buffers[_SHOWN_BUFFERS:]):
         row(grid, "", f"{rest} more", "--json lists all", style="dim")
     yield grid
-
-
-def _origin(buffer: LogBuffer) -> str:
-    if buffer.is_argument:
-        return "argument"
-    return buffer.source.short if buffer.source else words.op_path(buffer.op_name)

@@ -132,18 +132,27 @@ class _Agent:
 
     def _prepare_tensorflow(self) -> None:
         tf = self._prepare("tensorflow")
-        self._attempt(self._count_replicas)
+        from .tf_replicas import noting_replicas
+
+        def note(count: int) -> None:
+            self._report["replicas"] = max(count, self._report["replicas"])
+
+        self._attempt(lambda: self._patches.enter_context(noting_replicas(note)))
         if self._mode == "dump":
             from .tf_lines import users_lines
+            from .tf_variables import noting_variables
 
             self._patches.enter_context(users_lines())
-            self._attempt(self._name_variables)
+            self._attempt(lambda: self._patches.enter_context(noting_variables(self._report.setdefault("inputs", {}))))
         if self._counter:
             from .tf_eager import function_class
 
             self._patches.enter_context(self._counter.in_tensorflow(tf, function_class()))
         if self._settings.get("limit_bytes"):
-            self._limit_tensorflow(tf)
+            limit = [tf.config.LogicalDeviceConfiguration(memory_limit=self._settings["limit_bytes"] >> 20)]
+            for device in tf.config.list_physical_devices("GPU"):
+                tf.config.set_logical_device_configuration(device, limit)
+                tf.config.experimental.set_memory_growth = lambda *args, **kwargs: None  # it refuses a limited device
         if self._mode == "dump" or self._settings["framework"] != "tensorflow":
             return
         from . import tf_eager
@@ -160,25 +169,6 @@ class _Agent:
         self._patches.enter_context(
             patched(function, "__call__", functools.partial(self._eager_call, tf_eager, recorder))
         )
-
-    def _name_variables(self) -> None:
-        from .tf_variables import noting_variables
-
-        self._patches.enter_context(noting_variables(self._report.setdefault("inputs", {})))
-
-    def _count_replicas(self) -> None:
-        from .tf_replicas import noting_replicas
-
-        def note(count: int) -> None:
-            self._report["replicas"] = max(count, self._report["replicas"])
-
-        self._patches.enter_context(noting_replicas(note))
-
-    def _limit_tensorflow(self, tf: Any) -> None:
-        limit = [tf.config.LogicalDeviceConfiguration(memory_limit=self._settings["limit_bytes"] >> 20)]
-        for device in tf.config.list_physical_devices("GPU"):
-            tf.config.set_logical_device_configuration(device, limit)
-            tf.config.experimental.set_memory_growth = lambda *args, **kwargs: None  # it refuses a limited device
 
     def _eager_call(self, tf_eager: Any, recorder: Any, original: Any) -> Any:
         def call(function: Any, *args: Any, **kwargs: Any) -> Any:

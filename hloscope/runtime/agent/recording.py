@@ -84,14 +84,10 @@ class Recorder:
         finally:
             self.is_in_step = False
 
-    def _run(self) -> Json:
-        """The step's ops, of which there is always one, and the arrays that they made."""
+    def end(self, shapes: list[str], out_of_memory: bool = False) -> None:
         ops = [[*op[:3], op[3] + self.resident_bytes] for op in self._ops] or [["", None, None, self.resident_bytes]]
         arrays = [[first, len(ops) - 1 if last is None else last, *rest] for first, last, *rest in self._arrays]
-        return {"ops": ops, "arrays": [array for array in arrays if array[0] < len(ops)]}
-
-    def end(self, shapes: list[str], out_of_memory: bool = False) -> None:
-        run = self._run()
+        run = {"ops": ops, "arrays": [array for array in arrays if array[0] < len(ops)]}
         peak_bytes = max(op[3] for op in run["ops"])
         series = self.series.setdefault(tuple(shapes), {"arguments": shapes, "method": self.method, "steps": []})
         peaks = [step["peak_bytes"] for step in series["steps"]]

@@ -48,7 +48,11 @@ def with_inner_jit(jitted: Any, make: Callable[[Any], Any]) -> Any:
 def leaves(bound: inspect.BoundArguments) -> dict[str, Leaf]:
     """`filter_jit` flattens the first argument into one list and the others into another, static leaves included."""
     bound.apply_defaults()
-    named = list(zip(_positional_names(bound), bound.args, strict=True))
+    names = []
+    for name, value in bound.arguments.items():
+        is_many = bound.signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
+        names += [f"{name}[{at}]" for at in range(len(value))] if is_many else [name]
+    named = list(zip(names[: len(bound.args)], bound.args, strict=True))
     groups = {"first": named[:1], "rest": named[1:] + sorted(bound.kwargs.items())}
     found: dict[str, Leaf] = {}
     for group, arguments in groups.items():
@@ -57,14 +61,6 @@ def leaves(bound: inspect.BoundArguments) -> dict[str, Leaf]:
             own = Leaf(name + jax.tree_util.keystr(keys), tuple(getattr(leaf, "shape", ())))
             found |= {f"dynamic_{kind}['{group}'][{at}]": own for kind in ("donate", "nodonate")}
     return found
-
-
-def _positional_names(bound: inspect.BoundArguments) -> list[str]:
-    names = []
-    for name, value in bound.arguments.items():
-        is_many = bound.signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
-        names += [f"{name}[{at}]" for at in range(len(value))] if is_many else [name]
-    return names[: len(bound.args)]
 
 
 def lower(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:

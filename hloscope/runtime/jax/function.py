@@ -78,6 +78,9 @@ class JaxSubject:
             return nnx.leaves(bound.arguments)
         return equinox.leaves(bound) if equinox.is_in((call.function, call.args, call.kwargs)) else {}
 
+    def graph_mode_bytes(self, steps: int) -> int:
+        raise HloscopeError("JAX has no graph mode without XLA")
+
     def lower_for(self, target: Target | None) -> Any:
         if target is None:
             return self.lower()
@@ -98,7 +101,11 @@ class JaxSubject:
             raise HloscopeError("a lowered function cannot run op by op. Pass the function and its arguments.")
         call = opened(Call(self.function, self.args, self.kwargs))
         given = (call.function, call.args, dict(call.kwargs))
-        _check_can_run(given)
+        if is_on_absent_devices(given):
+            raise HloscopeError(
+                "the arguments are sharded over a target's devices, on which nothing can run op by op. "
+                "Use analyze(), which estimates eager mode."
+            )
         is_made_up = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree_util.tree_leaves(given))
         notes = [MADE_UP_ARGUMENTS] if is_made_up else []
         recorder = JaxRecorder(whole_process=False)
@@ -127,14 +134,6 @@ def is_on_absent_devices(tree: Any) -> bool:
     meshes = (each.mesh for each in shardings if isinstance(each, jax.sharding.NamedSharding))
     clients = {mesh.devices.flat[0].client for mesh in meshes if isinstance(mesh, jax.sharding.Mesh) and mesh.size}
     return any(client.runtime_type == _ABSENT_RUNTIME for client in clients)
-
-
-def _check_can_run(arguments: Any) -> None:
-    if is_on_absent_devices(arguments):
-        raise HloscopeError(
-            "the arguments are sharded over a target's devices, on which nothing can run op by op. "
-            "Use analyze(), which estimates eager mode."
-        )
 
 
 def _own_copy(leaf: Any) -> Any:

@@ -75,17 +75,12 @@ def leaves(arguments: Mapping[str, Any]) -> dict[str, Leaf]:
     for name, argument in arguments.items():
         for keys, item in jax.tree_util.tree_leaves_with_path(argument, is_leaf=is_state):
             root = name + jax.tree_util.keystr(keys)
-            unseen = _unseen_arrays(root, item, seen) if is_state(item) else []
+            unseen: list[Leaf] = []
+            for path, node in _nodes(root, item) if is_state(item) else ():
+                if id(node) not in seen:
+                    seen.add(id(node))
+                    unseen += [Leaf(path, numpy.shape(array)) for array in jax.tree_util.tree_leaves(node)]
             found |= {f"{root}.states[0][{at}]": leaf for at, leaf in enumerate(unseen)}
-    return found
-
-
-def _unseen_arrays(root: str, item: Any, seen: set[int]) -> list[Leaf]:
-    found = []
-    for name, node in _nodes(root, item):
-        if id(node) not in seen:
-            seen.add(id(node))
-            found += [Leaf(name, numpy.shape(array)) for array in jax.tree_util.tree_leaves(node)]
     return found
 
 

@@ -80,7 +80,10 @@ def _holding(function: Any) -> Callable[..., Any]:
         with refusing_updates([function, *(leaf.value for leaf in held if isinstance(leaf, _Static))]):
             return _held(function(*args, **kwargs), _is_traceable)
 
-    holding.__name__ = _name(function)
+    named = function
+    while isinstance(named, functools.partial):
+        named = named.func
+    holding.__name__ = str(getattr(named, "__name__", type(named).__name__))
     return holding
 
 
@@ -98,12 +101,6 @@ def _is_held(item: Any) -> bool:
 
 def _keyed(value: Any) -> _Static:
     return _Static(value, state_key(value))
-
-
-def _name(function: Any) -> str:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def _has_numbers(tree: Any) -> bool:

@@ -90,9 +90,17 @@ class CompilerProcess:
             return
         self.close()  # Ctrl-C at a prompt also ends a child that is idle
         self._check_installed()
+        paths = os.pathsep.join(filter(None, [_IMPORT_ROOT, os.environ.get("PYTHONPATH")]))
+        changes = {"PYTHONPATH": paths, "PYTHONSAFEPATH": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        if self._target or self._backend == "cpu":
+            changes["JAX_PLATFORMS"] = "cpu"
+        if self._target:  # it sees no real card, and leaves the user's dump alone
+            changes |= {"CUDA_VISIBLE_DEVICES": "", "XLA_FLAGS": _DUMP_FLAG.sub("", os.environ.get("XLA_FLAGS", ""))}
+        if self._target and self._backend == "tpu":
+            changes |= tpu.ENVIRONMENT
         self._child = subprocess.Popen(
             [sys.executable, "-m", _SERVER],
-            env=self._environment(),
+            env={**os.environ, **changes},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -126,18 +134,6 @@ class CompilerProcess:
             check_gpu_compiler()
         if "jax" not in sys.modules and find_spec("jax") is None:
             raise HloscopeError("JAX is not installed (pip install jax)")
-
-    def _environment(self) -> dict[str, str]:
-        """The child imports this very hloscope, and nothing from the working directory."""
-        paths = os.pathsep.join(filter(None, [_IMPORT_ROOT, os.environ.get("PYTHONPATH")]))
-        changes = {"PYTHONPATH": paths, "PYTHONSAFEPATH": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-        if self._target or self._backend == "cpu":
-            changes["JAX_PLATFORMS"] = "cpu"
-        if self._target:  # it sees no real card, and leaves the user's dump alone
-            changes |= {"CUDA_VISIBLE_DEVICES": "", "XLA_FLAGS": _DUMP_FLAG.sub("", os.environ.get("XLA_FLAGS", ""))}
-        if self._target and self._backend == "tpu":
-            changes |= tpu.ENVIRONMENT
-        return {**os.environ, **changes}
 
     def _exchange(self, request: object, seconds: float | None) -> None:
         child = self._child

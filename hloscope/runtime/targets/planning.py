@@ -62,7 +62,11 @@ def plan_dump(
         except HloscopeError as error:
             problem = f"{module.name} cannot be planned for {target.name}: {error}"
             raise HloscopeError("\n".join([problem, *doubts])) from None
-        contents = _planned_files(choose_module(scratch).files, module, text)
+        contents = {".before_optimizations.txt": text}
+        for role, file in choose_module(scratch).files.files.items():
+            if stage := _STAGE.search(file.path):
+                content = read_text(file)
+                contents[stage[0]] = with_op_types(with_name(content, module.name), text) if role == AFTER else content
     os.makedirs(into, exist_ok=True)
     stem = f"module_{files.number or 0:04}." + re.sub(r"[^\w.-]", "_", module.name, flags=re.ASCII)[:_LONGEST_NAME]
     write_together({os.path.join(into, stem + stage): content for stage, content in contents.items()})
@@ -80,16 +84,6 @@ def planned_record(record: Record, target: Target, backend: str | None) -> Recor
         where = f"a {backend.upper()}" if backend else "the device that ran the program"
         notes = (*notes, f"The eager side was measured on {where}, not on the target.")
     return replace(record, target=target.name, gpu=None, limit_bytes=target.pool_bytes, notes=notes)
-
-
-def _planned_files(planned: ModuleFiles, module: Module, text: str) -> dict[str, str]:
-    """Each file's content, by the end of its name."""
-    contents = {".before_optimizations.txt": text}
-    for role, file in planned.files.items():
-        if stage := _STAGE.search(file.path):
-            content = read_text(file)
-            contents[stage[0]] = with_op_types(with_name(content, module.name), text) if role == AFTER else content
-    return contents
 
 
 def _check_custom_calls(module: Module, target: Target) -> None:

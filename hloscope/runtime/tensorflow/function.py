@@ -91,7 +91,9 @@ class TensorFlowSubject:
             with PROCESS_MODES, _running_eagerly(False), users_lines():
                 concrete = function.get_concrete_function(*tensors)
                 RECENTLY_TRACED.append((name_of(concrete), inputs_of(concrete)))
-                stage = function.experimental_get_compiler_ir(*_specs_if_any(tensors))
+                if any(isinstance(tensor, tf.TensorSpec) for tensor in tensors):  # it takes all specs or all tensors
+                    tensors = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
+                stage = function.experimental_get_compiler_ir(*tensors)
                 return [_stage(stage, name) for name in names]
         except Exception as error:
             if is_out_of_memory(error):
@@ -225,13 +227,6 @@ def _kept(leaf: Any) -> Any:
     if hasattr(leaf, "numpy") and tf_eager.size_of(leaf) <= _LARGEST_CONSTANT_BYTES:
         return leaf
     return tf.TensorSpec(leaf.shape, leaf.dtype)
-
-
-def _specs_if_any(tensors: list[Any]) -> list[Any]:
-    """TensorFlow takes all specs or all tensors."""
-    if not any(isinstance(tensor, tf.TensorSpec) for tensor in tensors):
-        return tensors
-    return [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
 def _filled(tensor: Any) -> Any:

@@ -106,7 +106,12 @@ def _attributes(instruction: Any) -> list[str]:
 
 def _assignment(proto: Any) -> Iterator[str]:
     instructions = {i.id: i for computation in proto.hlo_module.computations for i in computation.instructions}
-    arguments = _argument_ids(proto.hlo_module)
+    entry = next(
+        computation
+        for computation in proto.hlo_module.computations
+        if computation.id == proto.hlo_module.entry_computation_id
+    )
+    arguments = {instruction.id for instruction in entry.instructions if instruction.opcode == "parameter"}
     values = {value.id: value for value in proto.buffer_assignment.logical_buffers}
     yield "BufferAssignment:"
     for allocation in proto.buffer_assignment.buffer_allocations:
@@ -118,11 +123,6 @@ def _assignment(proto: Any) -> Iterator[str]:
             yield f" value: <{assigned.logical_buffer_id} {name} @{allocation.color}> ({place}): {shape}"
     yield f"\nTotal bytes used: {sum(a.size for a in proto.buffer_assignment.buffer_allocations)}\n"
     yield "HloLiveRange not available (protos hold no live ranges).\n"
-
-
-def _argument_ids(module: Any) -> set[int]:
-    entry = next(computation for computation in module.computations if computation.id == module.entry_computation_id)
-    return {instruction.id for instruction in entry.instructions if instruction.opcode == "parameter"}
 
 
 def _marks(allocation: Any) -> list[str]:
