@@ -8,7 +8,7 @@ from hloscope.frameworks.clusters import cluster_of
 
 
 def split_step_note(module_name: str, sibling_names: Sequence[str]) -> str | None:
-    """What the module's figures cover, or None if it is no cluster. `sibling_names` may include its own."""
+    """Returns what the module's figures cover, or None if it is no cluster. `sibling_names` may include its own."""
     own = cluster_of(module_name)
     if own is None:
         return None

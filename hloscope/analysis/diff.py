@@ -14,26 +14,26 @@ from hloscope.model.findings import Finding, LiveBuffer
 from hloscope.model.hlo import Source
 
 _SMALLEST_SHARE_THAT_COUNTS = 0.01
-"""Of the largest old module. Below it lie the framework's single ops, whose growth decides nothing."""
+"""A module below this share of the largest old one is a single op of the framework, whose growth decides nothing."""
 
 
 @dataclass(frozen=True)
 class Change:
     delta_bytes: int
-    """B less A. The changes add up to the change in allocated bytes."""
+    """The change is B less A. All of them add up to the change in allocated bytes."""
     cause: str | None
     sources: tuple[Source, ...]
     status: str
-    """One of came, went, grew and shrank."""
+    """The status is "came", "went", "grew" or "shrank"."""
     what: str
-    """For bytes that no cause explains: their kind, or "packing loss"."""
+    """Bytes that no cause explains are named by their kind, or as "packing loss"."""
     before_bytes: int | None = None
     after_bytes: int | None = None
-    """What the cause's findings hold in A and in B. None for bytes that no cause explains."""
+    """These two are what the cause's findings hold in A and in B. They are None for bytes that no cause explains."""
 
     @property
     def relabelled_bytes(self) -> int:
-        """Held by the cause in B and not in A, though both peaks have the buffers. Negative for the reverse."""
+        """Counts the bytes that both peaks have, but that the cause holds only in B, less those only in A."""
         if self.before_bytes is None or self.after_bytes is None:
             return 0
         return self.after_bytes - self.before_bytes - self.delta_bytes
@@ -45,7 +45,7 @@ class Difference:
     after: Explanation
     changes: tuple[Change, ...]
     came: tuple[LiveBuffer, ...]
-    """Live at B's peak, with no like buffer at A's."""
+    """These buffers are live at B's peak, and have no like buffer at A's."""
     went: tuple[LiveBuffer, ...]
 
     @property
@@ -55,7 +55,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class ModulePair:
-    """Allocated bytes of one function's module in two directories. None where it is absent."""
+    """Holds the bytes that one function's module allocates in two directories, or None where it is absent."""
 
     module: str
     before_bytes: int | None
@@ -69,7 +69,7 @@ class Growth:
 
 
 def grown_past(pairs: Sequence[ModulePair], allowed: Growth) -> list[ModulePair]:
-    """A new module is held against the largest old one."""
+    """Returns the modules that grew by more than is allowed. A new module is held against the largest old one."""
     largest = max((pair.before_bytes or 0 for pair in pairs), default=0)
     grown = []
     for pair in pairs:
@@ -84,7 +84,7 @@ def _file(buffer: LiveBuffer) -> str | None:
     return buffer.source.short.rpartition(":")[0] if buffer.source else None
 
 
-# From the strictest to the loosest. Versions rename ops and scopes, and edits move lines.
+# Buffers are paired by these keys, the strictest first, since versions rename ops and scopes, and edits move lines.
 _KEYS: tuple[Callable[[LiveBuffer], object], ...] = (
     lambda b: (tuple(scope_path(b.op_name)), b.source and b.source.short),
     lambda b: (tuple(scope_path(b.op_name)), _file(b)),
@@ -135,7 +135,7 @@ def _bytes_of(cause: str, holders: Sequence[Finding | LiveBuffer]) -> int:
 
 
 def _bytes_without_cause(buffers: Sequence[LiveBuffer]) -> Counter[tuple[str, Source | None]]:
-    """By kind, and temporaries by source line too."""
+    """Adds up the buffers that no finding holds, by kind. Temporaries are also told apart by source line."""
     sizes: Counter[tuple[str, Source | None]] = Counter()
     for buffer in buffers:
         if buffer.cause is None:
@@ -154,7 +154,7 @@ def _status(was_there: bool, is_there: bool, delta_bytes: int) -> str:
 def _without_partners(
     buffers: Sequence[LiveBuffer], others: Sequence[LiveBuffer], key: Callable[[LiveBuffer], object]
 ) -> list[LiveBuffer]:
-    """Each of `others` is the partner of one like buffer at most."""
+    """Returns the buffers that have no like buffer among `others`, each of which can be a partner only once."""
 
     def likeness(buffer: LiveBuffer) -> object:
         return buffer.kind, buffer.shape, buffer.bytes, key(buffer)

@@ -17,7 +17,7 @@ _FAILURES = {
 
 
 def doubt_about_run(dump: Dump, record: Record) -> str | None:
-    """A sentence on why the module's figures cannot clear the run. None if they can, or if no run was recorded."""
+    """Says why the module's figures cannot clear the run. It returns None if they can, or if no run was recorded."""
     if record.ending is None or record.ending is Ending.OUT_OF_MEMORY_HERE:
         return None
     failure = _FAILURES.get(record.ending)
@@ -27,7 +27,7 @@ def doubt_about_run(dump: Dump, record: Record) -> str | None:
 
 
 def is_single_op(module: Module | None) -> bool:
-    """Whether the function is one of the framework's own, whose frames never show in a stack."""
+    """Tells whether the function is one of the framework's own, whose frames never show in a stack."""
     if module is None:
         return True
     ops = [i.op_name for i in module.entry.instructions.values() if i.opcode != "parameter" and i.op_name]

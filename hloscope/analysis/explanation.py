@@ -44,17 +44,17 @@ class Explanation:
     record: Record
     framework: Framework
     locator: Locator
-    """For the optimised module, or the unoptimised one if there is no other."""
+    """The locator is for the optimised module, or for the unoptimised one if there is no other."""
     _attribution: Attribution | None
     roles: Roles | None
     layers: Layers | None
-    """Both are None without a timeline."""
+    """Roles and layers are None without a timeline."""
     eager: EagerSide | None
     why_no_eager: str
     graph_mode_bytes: int | None
     diagnosis: Diagnosis
     split_step: str | None
-    """If the module is only a part of the step: what its figures cover."""
+    """If the module is only a part of the step, this sentence says what its figures cover."""
     notes: tuple[str, ...]
 
     @property
@@ -77,18 +77,18 @@ class Explanation:
         return self.attribution.timeline
 
     def op_name(self, buffer: Buffer) -> str:
-        """The name of the op that makes the buffer, for people: its layers have their own names."""
+        """Returns the name of the op that makes the buffer, for people: its layers have their own names."""
         op_name = self.attribution.op_name(buffer)
         return self.layers.with_real_names(op_name) if self.layers else op_name
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        """As people read them: the one that saves most comes first."""
+        """Lists the findings as people read them, with the one that saves most first."""
         return self.diagnosis.findings
 
     @property
     def findings_by_size(self) -> list[Finding]:
-        """As programs get them."""
+        """Lists the findings as JSON and the API do, with the one that holds most first."""
         return sorted(self.findings, key=lambda finding: -finding.bytes)
 
     @property
@@ -105,19 +105,19 @@ class Explanation:
 
     @property
     def remainder_bytes(self) -> int | None:
-        """What is allocated and belongs to no finding."""
+        """Returns what is allocated and belongs to no finding."""
         if not self.has_timeline:
             return None
         return self.timeline.allocated_bytes - sum(finding.bytes for finding in self.findings)
 
     @property
     def unknown_spaces(self) -> dict[int, int]:
-        """Bytes by colour. With any, the device may need more than `allocated_bytes`."""
+        """Returns the bytes of each unknown colour. With any, the device may need more than `allocated_bytes`."""
         return self.dump.assignment.unknown_spaces() if self.dump.assignment else {}
 
     @property
     def unestimated_padding_bytes(self) -> int:
-        """Padding at the peak that eager mode would have too, but that its estimate leaves out. 0 if it is little."""
+        """Returns the padding at the peak that the eager estimate leaves out, or 0 if there is little."""
         if self.eager is None or self.eager.kind != "estimated" or self.dump.backend != "tpu" or not self.has_timeline:
             return 0
         size_bytes = padding_bytes(self.timeline.at_peak)
@@ -134,12 +134,12 @@ class Explanation:
 
     @property
     def doubt_about_run(self) -> str | None:
-        """With one, what is wrong with the module is still said, but it gets no all-clear."""
+        """Says why the run gives no all-clear, if it does not. What is wrong with the module is still reported."""
         return doubt_about_run(self.dump, self.record)
 
     @property
     def is_inflated(self) -> bool:
-        """Whether compiling is to blame, on some runs at least."""
+        """Tells whether compiling is to blame, on some runs at least."""
         return self.verdict in ("inflated", "depends")
 
     @property
@@ -163,7 +163,10 @@ def explain(
     siblings: Sequence[str] = (),
     elsewhere: Study | None = None,
 ) -> Explanation:
-    """`siblings` are the names of the modules that the same process compiled."""
+    """Works out the timeline, roles, layers, eager side and findings of a module.
+
+    `siblings` are the names of the modules that the same process compiled.
+    """
     module = dump.optimised or dump.unoptimised
     framework = identify(module)
     locator = Locator(module, framework, unoptimised=dump.unoptimised)

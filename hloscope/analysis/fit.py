@@ -23,28 +23,27 @@ class FitAnswer:
     budget_bytes: int
     allocated_bytes: int
     fits: bool | None
-    """None if what is counted fits, but the program needs more than that."""
+    """This is None if what is counted fits, but the program needs more than that."""
     spare_bytes: int
-    """Negative if it does not fit."""
+    """The spare bytes are negative if the program does not fit."""
     levers: tuple[Lever, ...]
-    """All that were weighed."""
     plan: tuple[Lever, ...]
-    """The cheapest levers that together are enough. Empty if it fits, or if no set is enough."""
+    """These are the cheapest levers that together are enough. There are none if it fits, or if no set is enough."""
     planned_bytes: int
-    """The predicted need with the plan, or the least that any set of levers reaches."""
+    """This is the predicted need with the plan, or the least that any set of levers reaches."""
     device: str | None
     step_seconds: float | None
-    """Estimated."""
+    """The time of one call is estimated, not measured."""
     memory_limit_setting: str | None
     notes: tuple[str, ...]
     batch: int | None = None
     max_batch: int | None = None
     max_batch_kind: str | None = None
-    """Either "estimated" from dumps, or "compiled"."""
+    """The largest batch was either "estimated" from dumps, or "compiled"."""
     target: str | None = None
-    """The absent device that the figures were planned for."""
+    """This names the absent device that the figures were planned for."""
     is_within_error: bool = False
-    """Whether a planned figure is so near to the budget that a real run may get the other verdict."""
+    """This tells whether a planned figure is so near to the budget that a real run may get the other verdict."""
 
 
 def fit_one(explanation: Explanation, budget_bytes: int, device: Device | None) -> FitAnswer:
@@ -118,7 +117,11 @@ def what_is_not_counted(explanation: Explanation) -> list[str]:
 
 
 def fit_dumps(explanations: Sequence[Explanation], budget_bytes: int, device: Device | None) -> FitAnswer:
-    """With several batch sizes, the verdict and the levers are for the largest."""
+    """Judges one program from its dumps. With several batch sizes, the verdict and the levers are for the largest.
+
+    The largest batch is estimated from the two sizes nearest to it, and kept within what the dumps prove. If 8 fits and
+    32 does not, the answer lies between 8 and 31, whatever the model says.
+    """
     if len(explanations) == 1:
         answer = fit_one(explanations[0], budget_bytes, device)
         return replace(

@@ -12,9 +12,9 @@ from hloscope.model.record import GpuReading
 from hloscope.model.units import MIB
 
 HEADROOM = 1.1
-"""The pool rounds and fragments, and autotuning borrows from it."""
+"""A pool needs this multiple of the plan, since it rounds and fragments, and autotuning borrows from it."""
 _SPARE_BYTES = 256 * MIB
-"""For small programs, whose headroom alone would not hold autotuning's scratch."""
+"""A small program's headroom alone would not hold autotuning's scratch, so this much is added."""
 _LARGEST_FRACTION = 0.98
 """The driver's context needs the rest of the card. Headroom gives way to it, but the need itself does not."""
 _PREALLOCATED_SHARE = 0.5
@@ -23,13 +23,16 @@ _PREALLOCATED_SHARE = 0.5
 
 @dataclass(frozen=True)
 class Footprint:
-    """driver = context + unused + other arrays + plan. `unused_bytes` is negative if the pool cannot hold the plan."""
+    """The driver's figure is the sum of the context, the unused pool, other arrays and the plan.
+
+    `unused_bytes` is negative if the pool cannot hold the plan.
+    """
 
     card: str
     driver_bytes: int
     is_whole_card: bool
     context_bytes: int | None
-    """None where the framework hides its pool's size; `unused_bytes` then includes it."""
+    """The context is None where the framework hides its pool's size, and `unused_bytes` then includes it."""
     unused_bytes: int
     other_arrays_bytes: int
     plan_bytes: int
@@ -67,7 +70,7 @@ def account(
 
 
 def limit_setting(need_bytes: int, card_bytes: int | None, framework: str | None, pool: Pool) -> str:
-    """The setting that gives a job what it needs, and leaves the rest of its card to others."""
+    """Returns the setting that gives a job what it needs, and leaves the rest of its card to others."""
     limit_bytes = int(need_bytes * HEADROOM) + _SPARE_BYTES
     limit_mib = math.ceil(limit_bytes / MIB)
     for_tensorflow = (

@@ -8,7 +8,7 @@ from hloscope.model.hlo import Instruction, Source
 
 
 def instruction_figures(explanation: Explanation, instruction: Instruction) -> Attributes:
-    """From the timeline, or else from the instruction's shape alone."""
+    """Returns an instruction's figures from the timeline, or else from its shape alone."""
     if not (explanation.has_timeline and explanation.dump.optimised):
         return _located(explanation.locator.source(instruction)) | {"bytes": instruction.shape.logical_bytes}
     timeline, attribution = explanation.timeline, explanation.attribution

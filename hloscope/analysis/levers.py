@@ -31,17 +31,20 @@ _GRAPH = "Leave out jit_compile=True. The function still runs as a graph, and fr
 MEMORY_LIMIT = "memory_limit"
 SLOP_FACTOR, DEFAULT_SLOP_PERCENT = "xla_gpu_memory_limit_slop_factor", 95
 _MOST_GROUPS = 7
-"""Findings whose levers are combined. Every set of them is tried, and there are up to four choices for each."""
+"""The levers of only this many findings are combined, since every set is tried, with up to four choices for each."""
 
 
 @dataclass(frozen=True)
 class Lever:
     lever: str
     saving_bytes: int
-    """Predicted, for this lever alone. 0 for `memory_limit`, whose saving only compiling can tell."""
+    """The saving is predicted for this lever alone.
+
+    It is 0 for `memory_limit`, whose saving only compiling can tell.
+    """
     cost: str
     added_seconds: float | None
-    """Estimated, for one call. None if it is not estimated."""
+    """The added time is an estimate for one call, or None if there is none."""
     cause: str | None
     sources: tuple[Source, ...]
     how: str
@@ -82,7 +85,7 @@ def weigh_levers(explanation: Explanation, clock: TimeModel, *, is_stand_in: boo
 
 
 def graph_mode(explanation: Explanation) -> Lever | None:
-    """It replaces the compiled plan, so it combines with no other lever."""
+    """Offers TensorFlow's graph mode without XLA, which replaces the plan and so combines with no other lever."""
     if explanation.framework.name != TENSORFLOW or explanation.eager is None:
         return None
     need_bytes = explanation.graph_mode_bytes or explanation.eager.summary.worst_peak_bytes

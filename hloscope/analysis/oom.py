@@ -35,17 +35,17 @@ _WARNINGS = {
 class Failure:
     verdict: str
     requested_bytes: int | None
-    """Read from the log, which may have rounded it."""
+    """The size is read from the log, which may have rounded it."""
     module: str | None
     buffers: tuple[LogBuffer, ...]
     evidence: str
     remedy: str
     findings: tuple[LogFinding, ...]
     source: Source | None
-    """The user's innermost line in the traceback."""
+    """This is the user's innermost line in the traceback."""
     is_cut: bool
     memory_space: str = "device"
-    """What ran out: "device", "host", or "vmem" for any small memory on the chip."""
+    """What ran out is "device", "host", or "vmem" for any small memory on the chip."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,10 @@ def explain_hint(hint: Hint) -> LogWarning:
 def judge(
     incident: Incident, *, plan_bytes: int | None = None, limit_bytes: int | None = None, pool: Pool | None = None
 ) -> Failure:
-    """The options come from the failed module's dump, if there is one."""
+    """Gives a failure its verdict, remedy and findings.
+
+    The options come from the failed module's dump, if there is one.
+    """
     incident = replace(incident, sizes=_known_sizes(incident, plan_bytes, limit_bytes))
     verdict, evidence = verdict_of(incident)
     buffers = [replace(b, source=None) if b.source and is_library(b.source.file) else b for b in incident.buffers]

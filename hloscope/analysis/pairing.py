@@ -17,9 +17,9 @@ from hloscope.frameworks.names import function_name
 class Pairing:
     before: ModuleFiles
     after: ModuleFiles
-    """With `before`, the largest pair that has both sides."""
+    """`before` and `after` are the largest pair that has both sides."""
     modules: tuple[ModulePair, ...]
-    """Every pair, largest first."""
+    """The pairs come largest first."""
 
 
 class _Sized(NamedTuple):

@@ -27,7 +27,7 @@ def describe(explanation: Explanation, buffer: Buffer, size_bytes: int) -> LiveB
 
 
 def live_at_peak(explanation: Explanation) -> list[LiveBuffer]:
-    """Largest first."""
+    """Lists the buffers at the peak, largest first."""
     live = explanation.timeline.at_peak.items() if explanation.has_timeline else ()
     return sorted((describe(explanation, *item) for item in live), key=lambda buffer: (-buffer.bytes, buffer.name))
 
@@ -55,7 +55,7 @@ def total_bytes(buffers: Iterable[LiveBuffer]) -> int:
 
 
 def breakdown(explanation: Explanation, by: str, depth: int | None = None) -> list[tuple[str, int, int]]:
-    """The peak by one of `BREAKDOWNS`: label, buffers and bytes. It adds up."""
+    """Splits the peak by one of `BREAKDOWNS`, into rows of a label, a count of buffers and their bytes."""
     if by not in BREAKDOWNS:
         raise HloscopeError(f"cannot break the peak down by {by!r}. Use one of: {', '.join(BREAKDOWNS)}.")
     if depth is not None and (by != "layer" or depth < 1):
@@ -105,7 +105,7 @@ def split_timeline(
 
 
 def heap_offsets(timeline: Timeline) -> tuple[dict[Buffer, int], int]:
-    """Each temporary's offset with their allocations laid end to end, and the total size of those."""
+    """Returns each temporary's offset with their allocations laid end to end, and the total size of those."""
     starts: dict[int, int] = {}
     heap_bytes = 0
     for buffer in timeline.temporaries:

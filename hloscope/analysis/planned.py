@@ -10,14 +10,14 @@ from hloscope.model.record import Record
 from hloscope.model.units import MIB, counted, format_bytes
 
 _ERROR_SHARE, _LEAST_ERROR_BYTES = 0.1, 40 * MIB
-"""What most plans were within, against a real card. cuBLAS's workspace alone is 28 MiB more there."""
+"""Most plans were this near to a real card's figure. cuBLAS's workspace alone is 28 MiB more there."""
 ACCURACY = "within 10% or 40 MiB of a real H100 or H200 on 53 of 55 programs"
 # fusion.3.remat, fusion.3.remat2
 _REPEATED = re.compile(r"\.remat\d*(?:\.\d+)?$")
 
 
 def error_bytes(allocated_bytes: int) -> int:
-    """How far a real run's need may well be from this planned one."""
+    """Returns how far a real run's need may well be from this planned one."""
     return max(round(_ERROR_SHARE * allocated_bytes), _LEAST_ERROR_BYTES)
 
 

@@ -10,7 +10,7 @@ from hloscope.dumps.source_text import SourceText
 
 
 def with_quotes(explanation: Explanation, dump_directory: str) -> Explanation:
-    """The same explanation, whose record holds those lines as they are now."""
+    """Returns the same explanation, whose record holds those lines as they are now."""
     sources = {source for finding in explanation.findings for source in finding.sources}
     sources.update(buffer.source for buffer in live_at_peak(explanation) if buffer.source)
     source_text = SourceText(dump_directory, None, {})

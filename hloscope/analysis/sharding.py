@@ -13,7 +13,7 @@ from hloscope.model.sharding import ShardedArguments, Sharding, spec_text
 
 
 def sharding_of(explanation: Explanation) -> Sharding | None:
-    """None for one device, and without a timeline."""
+    """Describes how the program is sharded. It returns None for one device, and without a timeline."""
     module = explanation.dump.optimised
     if module is None or module.partitions == 1 or not explanation.has_timeline:
         return None

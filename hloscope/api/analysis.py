@@ -45,9 +45,9 @@ class Analysis:
 
     schema = SCHEMA
     target: str | None = None
-    """The absent device that the module was compiled for, if any. Its figures are then planned."""
+    """This names the absent device that the module was compiled for, if any. Its figures are then planned."""
     _given_record: Record | None = None
-    """None if the measurements were read from hloscope.json."""
+    """This is None if the measurements were read from hloscope.json."""
 
     def __init__(
         self,
@@ -83,50 +83,56 @@ class Analysis:
 
     @cached_property
     def live_at_peak(self) -> list[LiveBuffer]:
-        """One entry for each buffer, largest first. They add up to `peak_bytes`."""
+        """Returns one entry for each buffer, largest first. They add up to `peak_bytes`."""
         return list(peak.live_at_peak(self._explanation))
 
     @cached_property
     def layers(self) -> Layer | None:
-        """The peak as a tree of layers, each with its `name`, `bytes` and `children`. The root is `peak_bytes`."""
+        """Returns the peak as a tree of layers, each with its `name`, `bytes` and `children`.
+
+        The root is `peak_bytes`.
+        """
         explanation = self._explanation
         return explanation.layers.tree(explanation.title) if explanation.layers else None
 
     @cached_property
     def sharding(self) -> Sharding | None:
-        """How the arguments are split, and what is replicated, gathered or not yet reduced. None for one device."""
+        """Returns how the arguments are split, and what is replicated, gathered or not yet reduced.
+
+        It is None for one device.
+        """
         return sharding_of(self._explanation)
 
     @cached_property
     def graph(self) -> networkx.DiGraph[str]:
-        """The instructions as an acyclic graph, with edges into branches, loop bodies and calls."""
+        """Returns the instructions as an acyclic graph, with edges into branches, loop bodies and calls."""
         from hloscope.render.tables import instruction_graph
 
         return instruction_graph(self._explanation)
 
     @cached_property
     def timeline(self) -> pandas.DataFrame:
-        """One row for each step: `live_bytes`, and its split by cause or kind."""
+        """Returns one row for each step: `live_bytes`, and its split by cause or kind."""
         from hloscope.render.tables import timeline_frame
 
         return timeline_frame(self._explanation)
 
     @cached_property
     def eager_timeline(self) -> pandas.DataFrame:
-        """One row for each op of the cheapest and of the most expensive eager run."""
+        """Returns one row for each op of the cheapest and of the most expensive eager run."""
         from hloscope.render.tables import eager_frame
 
         return eager_frame(self._explanation)
 
     @cached_property
     def buffers(self) -> pandas.DataFrame:
-        """One row for each value, largest first. `at_peak_bytes` adds up to `peak_bytes`."""
+        """Returns one row for each value, largest first. `at_peak_bytes` adds up to `peak_bytes`."""
         from hloscope.render.tables import buffers_frame
 
         return buffers_frame(self._explanation)
 
     def breakdown(self, by: str = "source", *, depth: int | None = None) -> pandas.DataFrame:
-        """The peak by "source" line, name "scope", enclosing conditional or loop ("region"), "role" or "layer".
+        """Returns the peak by "source" line, name "scope", enclosing conditional or loop ("region"), "role" or "layer".
 
         The rows add up to `peak_bytes`. `depth` limits how many levels of layers are told apart.
         """
@@ -135,7 +141,7 @@ class Analysis:
         return pandas.DataFrame(peak.breakdown(self._explanation, by, depth), columns=[by, "buffers", "bytes"])
 
     def diagram(self, *, around: str | None = None) -> Diagram:
-        """A diagram of the peak, or of the step at which the instruction `around` runs."""
+        """Returns a diagram of the peak, or of the step at which the instruction `around` runs."""
         from hloscope.analysis.pictures.choosing import draw_step
         from hloscope.api.diagram import Diagram
         from hloscope.render.diagram import build_dot
@@ -143,13 +149,16 @@ class Analysis:
         return Diagram(build_dot(self._explanation, draw_step(self._explanation, around))[0])
 
     def plot(self) -> Figure:
-        """A matplotlib figure of the compiled and the eager timeline."""
+        """Returns a matplotlib figure of the compiled and the eager timeline."""
         from hloscope.render.plots.timeline import plot_timeline
 
         return plot_timeline(self._explanation)
 
     def report(self, path: Path | None = None, *, source: bool = True) -> str:
-        """One offline HTML page, also written to `path` if given. `source=False` leaves out the text of your code."""
+        """Returns one offline HTML page, also written to `path` if given.
+
+        `source=False` leaves out the text of your code.
+        """
         from hloscope.render.report.pages import report_page
 
         page = report_page(self._explanation, self._source_text if source else None)
@@ -167,7 +176,7 @@ class Analysis:
         save_module(self._files, os.fspath(directory), self._given_record)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `hloscope explain --json` prints."""
+        """Returns what `hloscope explain --json` prints."""
         return explanation_json(self._explanation)
 
     def __repr__(self) -> str:
@@ -192,7 +201,7 @@ def load(path: Path, module: str | int | None = None, *, source_dir: Path | None
 def open_choice(
     choice: Choice, source_dir: Path | None, *, record: Record | None = None, elsewhere: Study | None = None
 ) -> Analysis:
-    """`load`, for a caller that has read hloscope.json already and started a second process."""
+    """Does what `load` does, for a caller that may have read hloscope.json already and started a second process."""
     folder = os.fspath(source_dir) if source_dir else None
     if target := current_target():
         return _planned(choice, target, None, folder)

@@ -17,7 +17,6 @@ class Diagram:
     """A Graphviz diagram of one step."""
 
     source: str
-    """DOT text."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write SVG, PNG, PDF or DOT, by the extension. If no Graphviz works, the DOT is written beside `path`."""
@@ -31,14 +30,14 @@ class Diagram:
 
     @cached_property
     def _svg(self) -> bytes:
-        """Jupyter asks for both forms below."""
+        """The SVG is kept, since Jupyter asks for both the SVG and the HTML form."""
         return lay_out(self.source, "svg")
 
     def _repr_svg_(self) -> str:
         return self._svg.decode(errors="replace")
 
     def _repr_html_(self) -> str:
-        """As an image, whose ids and styles cannot meet the notebook's."""
+        """Shows the diagram as an image, whose ids and styles cannot meet the notebook's."""
         from hloscope.render.report.pages import svg_image
 
         return svg_image(self._svg)

@@ -1,4 +1,4 @@
-"""`diff`."""
+"""The public function `diff`, and its result."""
 
 from __future__ import annotations
 
@@ -33,13 +33,13 @@ class Diff:
         ]
 
     def plot(self) -> Figure:
-        """Both timelines in one matplotlib figure."""
+        """Returns both timelines in one matplotlib figure."""
         from hloscope.render.plots.diff import plot_difference
 
         return plot_difference(self._difference)
 
     def report(self, path: Path | None = None, *, source: bool = True) -> str:
-        """The two-sided HTML page, also written to `path` if given."""
+        """Returns the two-sided HTML page, also written to `path` if given."""
         from hloscope.render.report.pages import diff_page
 
         page = diff_page(

@@ -1,4 +1,4 @@
-"""`fit` and `trials`."""
+"""The public functions `fit` and `trials`."""
 
 from __future__ import annotations
 
@@ -103,7 +103,8 @@ def _search(
                 raise
             raise HloscopeError(f"on each of {shards} shards, {error}") from error
 
-    found = search_largest_batch(answer, given, batch and batch // shards, batched, compile_at)  # of one shard
+    # The search is over the batch of one shard.
+    found = search_largest_batch(answer, given, batch and batch // shards, batched, compile_at)
     return replace(found, batch=batch, max_batch=found.max_batch and found.max_batch * shards)
 
 

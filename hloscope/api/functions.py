@@ -32,7 +32,7 @@ def analyze(fn: Any, /, *args: Any, **kwargs: Any) -> Analysis:
 
 
 def compare(fn: Any, /, *args: Any, steps: int = 5, **kwargs: Any) -> Analysis:
-    """Like `analyze`, but also runs `fn` op by op `steps` times, so that the eager side is measured.
+    """Analyse `fn` as `analyze` does, and also run it op by op `steps` times, so that the eager side is measured.
 
     NNX state and TensorFlow variables are left as they were. If eager mode runs out of memory, that is reported.
     Inside `target`, the compiled side is the target's, and eager mode still runs on the local device.

@@ -1,4 +1,4 @@
-"""`read_log`."""
+"""The public function `read_log`, and its result."""
 
 from __future__ import annotations
 

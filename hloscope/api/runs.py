@@ -19,7 +19,7 @@ class Run:
     folder: str
     analysis: Analysis | None
     diagnosis: LogDiagnosis | None
-    """Of the command's out-of-memory error, if it died of one."""
+    """This explains the command's out-of-memory error, if it died of one."""
 
 
 def run_and_explain(job: Job, say: Say) -> Run:

@@ -1,4 +1,4 @@
-"""`scan`."""
+"""The public function `scan`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def scan(
     paths: Path | Iterable[Path], *, workers: int | None = None, executor: Executor | None = None
 ) -> pandas.DataFrame:
-    """One row for each module under the paths (directories, archives or URLs), in path order; sizes are bytes.
+    """Returns one row for each module under the paths (directories, archives or URLs), in path order; sizes are bytes.
 
     It runs on a pool of `workers` processes (default: one for each core), or on any `concurrent.futures` executor,
     such as `distributed.Client(...).get_executor()`. A module that cannot be read has its reason in `error`. After

@@ -1,4 +1,4 @@
-"""`share`."""
+"""The public function `share`, and its result."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from hloscope.sharing.reproducer import reduced_program, whole_program
 class Bundle:
     path: str
     names_path: str
-    """The map back to the real names. Keep it to yourself."""
+    """This file maps the stand-ins back to the real names. Keep it to yourself."""
     instructions: int | None
-    """In the reproducer. None if there is none."""
+    """This counts the reproducer's instructions, and is None if there is no reproducer."""
     confirmed: bool
     """Recompiling showed that the first finding's cause holds most of the reproducer's peak."""
     reveals: str
     notes: tuple[str, ...]
-    """What is missing."""
+    """The notes say what the bundle lacks."""
 
 
 def share(

@@ -24,7 +24,7 @@ def add_dump_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_target_option(parser: argparse.ArgumentParser) -> None:
-    """`main` runs the command inside `hloscope.target`."""
+    """Adds --target, for which `main` runs the command inside `hloscope.target`."""
     parser.add_argument(
         "--target", metavar="NAME", help="plan for a device that is not at hand, such as h100, a100-40gb or h100x8"
     )

@@ -76,7 +76,10 @@ def _with_another_shape(assignment: Assignment, scheduled: dict[str, Instruction
 
 
 def _without_memory(assignment: Assignment, scheduled: dict[str, Instruction], entry_name: str) -> Iterator[str]:
-    """Instructions with a result that lies in no allocation. An opcode never seen before is held to this too."""
+    """Yields the instructions with a result that lies in no allocation.
+
+    An opcode never seen before is held to this too.
+    """
     keys = _keys(assignment)
     for name, instruction in scheduled.items():
         if name not in assignment.thread_local and not keys.issuperset(_own_values(instruction, entry_name)):

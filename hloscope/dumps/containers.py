@@ -59,7 +59,7 @@ class _Member(NamedTuple):
     name: str
     size_bytes: int
     open: Callable[[], IO[bytes] | None] | None
-    """None for a folder or a symbolic link."""
+    """This is None for a folder or a symbolic link."""
 
 
 def measure_archive(archive: DumpFile, allowance: Allowance) -> dict[str, int]:
@@ -86,7 +86,10 @@ def unpack_archive(archive: DumpFile) -> str:
 
 
 def split_printed_dump(file: DumpFile) -> str | None:
-    """For what --xla_dump_to=- printed. A part without its end line is kept, so that reading it says it is cut."""
+    """Splits what --xla_dump_to=- printed into a folder of files.
+
+    A part without its end line is kept, so that reading it says it is cut.
+    """
     _, *pieces = _BEGIN.split(read_text(file))
     if not pieces:
         return None
@@ -136,7 +139,7 @@ def copy_into(folder: str, name: str, blocks: Iterable[bytes]) -> None:
 
 
 def _parts(name: str) -> list[str]:
-    """Windows PowerShell writes zip files with backslashes."""
+    """Splits a member's name into parts that stay inside a folder. PowerShell writes zip files with backslashes."""
     parts = re.split(r"[/\\]", name)
     return [part.replace(":", "_") for part in parts if part not in ("", ".", "..") and "\0" not in part]
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 BEFORE, AFTER, ASSIGNMENT, VALUES, RANGES, TARGET = "before", "after", "assignment", "values", "ranges", "target"
 RECORD_NAME = "hloscope.json"
 PRINTED_MARK = "*** Begin module_"
-"""What --xla_dump_to=- prints before each file."""
+"""--xla_dump_to=- prints this before each file."""
 ARCHIVE_NAME = re.compile(r"\.(?:zip|tar|tgz|tbz2?|txz|tar\.\w{2,4})$", re.I)
 
 # [1712345678.]module_0007[.jit_step].sm_9.0a_gpu_after_optimizations-buffer-assignment.txt
@@ -34,9 +34,9 @@ _NEVER_TEXT = re.compile(
 class DumpFile(NamedTuple):
     path: str
     shown: str | None = None
-    """Where the user knows it from, if `path` is an unpacked or downloaded copy."""
+    """If `path` is an unpacked or downloaded copy, this is where the user knows the file from."""
     data: bytes | None = None
-    """Its content, for a worker on another machine."""
+    """The content travels with the file only to a worker on another machine."""
 
     def __str__(self) -> str:
         return self.shown or self.path
@@ -47,10 +47,9 @@ class ModuleFiles:
     directory: str
     number: int | None
     name: str
-    """From the file names, which leave it out when it is too long."""
+    """The name comes from the file names, which leave it out when it is too long."""
     backend: str | None
     files: Mapping[str, DumpFile]
-    """By role."""
     note: str | None = None
 
     @property
@@ -64,17 +63,17 @@ class FileName(NamedTuple):
     role: str
     backend: str | None
     variant: str
-    """A timestamp or a copy's mark: what tells two runs' files apart in one folder."""
+    """A timestamp or a copy's mark tells two runs' files apart in one folder."""
 
 
 def module_number(file_name: str) -> int | None:
-    """The id of the module that any dumped file belongs to."""
+    """Returns the id of the module that any dumped file belongs to."""
     found = _MODULE_FILE.match(file_name)
     return int(found[2]) if found else None
 
 
 def read_file_name(file_name: str) -> FileName | None:
-    """None for anything but the files that are read: per-pass dumps and later stages are not the module."""
+    """Takes a dumped file's name apart. It returns None for files that are not read, such as those of single passes."""
     found = _MODULE_FILE.match(file_name)
     stage = found and found[3] and _STAGE.search(found[3])
     if not found or not stage:
@@ -87,5 +86,5 @@ def read_file_name(file_name: str) -> FileName | None:
 
 
 def could_be_renamed(file_name: str) -> bool:
-    """Whether a file's content is worth a look. macOS leaves "._name" files beside copies."""
+    """Tells whether a file's content is worth a look. macOS leaves "._name" files beside copies."""
     return not file_name.startswith(".") and not _NEVER_TEXT.search(file_name) and module_number(file_name) is None

@@ -21,7 +21,9 @@ MAX_ARCHIVE_NESTING = 2
 
 
 def find_modules(path: str, *, problems: list[tuple[str, str]] | None = None) -> list[ModuleFiles]:
-    """Every module in a directory tree, archive or URL, or the one that a file belongs to. Never empty.
+    """Finds every module in a directory tree, archive or URL, or the one that a file belongs to.
+
+    Finding none is an error.
 
     With `problems`, a subfolder or inner archive that cannot be read is noted there instead of raising.
     """
@@ -98,7 +100,7 @@ class _Search:
         yield from self._archives(archives, depth, allowance)
 
     def _archives(self, archives: list[DumpFile], depth: int, outer: Allowance | None) -> Iterator[ModuleFiles]:
-        """All are measured before one is unpacked, so that too many of them are refused at once."""
+        """Searches archives. All are measured before one is unpacked, so that too many of them are refused at once."""
         measured = []
         for archive in archives:
             if depth >= MAX_ARCHIVE_NESTING:
@@ -145,7 +147,7 @@ def _modules_with(file: DumpFile, directory: str, shown: str | None) -> list[Mod
 
 
 def _list(directory: str, shown: str | None) -> tuple[dict[str, DumpFile], list[str]]:
-    """Files and subfolders."""
+    """Returns a directory's files and subfolders."""
     files, folders = {}, []
     try:
         with os.scandir(directory or ".") as entries:

@@ -21,13 +21,18 @@ _OPTIMISED = re.compile(r"kind=k\w+, calls=|to_apply=%?parallel_")
 _LONG_HEAD_BYTES = 64 * MIB
 """A file's role is found in bounded time and memory. Only reading the module meets the size limits."""
 _MOST_COMPARED = 100
-"""Keeps a folder of thousands of renamed files from comparing each with every other."""
+"""A renamed file is compared with only this many others, since a folder may hold thousands."""
 # A value's name, in any of the three files of a plan: "<36 cond.1{0} (phi) @0>" or "    cond.1{0}:16-18"
 _VALUE_NAME = re.compile(r"<\d+ ([^\s{>]+)|^ +([^\s{:]+)\{[\d,]*\}:\d", re.M)
 
 
 def group_files(directory: str, files: Mapping[str, DumpFile]) -> list[ModuleFiles]:
-    """In order of id."""
+    """Sorts a directory's files into modules, in order of id.
+
+    Files under XLA's names are grouped by id and module name. Where a role then has two different files, the group is
+    split into runs. Renamed files are recognised by content, optimised HLO first, and each joins a module that lacks
+    its role. So "a.txt" with HLO and "b.txt" with a buffer assignment become one module.
+    """
     groups: dict[int, dict[str, list[tuple[FileName, DumpFile]]]] = {}
     loose = []
     for file_name in sorted(files):
@@ -47,7 +52,7 @@ def group_files(directory: str, files: Mapping[str, DumpFile]) -> list[ModuleFil
 
 
 def head_of(file: DumpFile, size_bytes: int = SEARCHED_BYTES) -> str:
-    """Enough to tell what a file is. Empty if it cannot be read."""
+    """Reads enough of a file to tell what it is, and returns nothing if it cannot be read."""
     try:
         return read_text(file, head_bytes=size_bytes)
     except HloscopeError:
@@ -55,7 +60,7 @@ def head_of(file: DumpFile, size_bytes: int = SEARCHED_BYTES) -> str:
 
 
 def recognise(file: DumpFile) -> tuple[str, str] | None:
-    """A file's role, and its module's name if it tells."""
+    """Returns a file's role, and its module's name if it tells."""
     head = head_of(file)
     if header := HEADER.match(head):
         is_optimised = "is_scheduled=true" in header[2] or _OPTIMISED.search(head_of(file, _LONG_HEAD_BYTES))

@@ -23,7 +23,7 @@ class PythonLoops:
         self._by_file: dict[str, dict[int, int]] = {}
 
     def around(self, source: Source) -> int | None:
-        """The line of the outermost loop around `source` in its own function: 0 if none, None without the file."""
+        """Returns the line of the outermost loop around `source` in its function, 0 for none, or None with no file."""
         if source.line in self.answers.get(source.file, {}):
             return self.answers[source.file][source.line]
         if source.file not in self._by_file:
@@ -35,7 +35,10 @@ class PythonLoops:
 
 
 def _loops_by_line(source_text: SourceText, file: str) -> dict[int, int]:
-    """Empty if the file is missing, has changed since the capture, or is not Python."""
+    """Maps each line to its loop.
+
+    The map is empty if the file is missing, has changed since the capture, or is not Python.
+    """
     lines = source_text.lines(file)
     if list(source_text.known_lines(file).values()) != list(lines):
         return {}

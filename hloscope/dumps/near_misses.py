@@ -23,11 +23,14 @@ _BY_NAME = {
 # module @jit_step attributes {mhlo.num_partitions = 1 : i32} {
 _MLIR_TEXT = re.compile(r"^[ >]*(?:module (?:@|attributes |\{)|func\.func )|\AML.R", re.M)
 _MOST_OPENED = 100
-"""Enough to tell, without opening every file of a folder that was given by mistake."""
+"""This many files tell what a folder holds, and one that was given by mistake may have very many."""
 
 
 def held_instead(files: Sequence[DumpFile], left_out: Sequence[str]) -> str | None:
-    """What follows "holds". `left_out` has the names of files that were not unpacked or downloaded."""
+    """Returns the words that follow "holds" in the error.
+
+    `left_out` has the names of files that were not unpacked or downloaded.
+    """
     names = [re.split(r"[/\\]", path)[-1] for path in (*(file.path for file in files), *left_out)]
     for pattern, description in _BY_NAME.items():
         if any(re.search(pattern, name) for name in names):

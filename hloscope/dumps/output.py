@@ -15,7 +15,7 @@ from hloscope.model.errors import HloscopeError
 
 
 def output_format(path: str | os.PathLike[str], known: Collection[str]) -> str:
-    """The format that the file's extension selects."""
+    """Returns the format that the file's extension selects."""
     extension = os.path.splitext(path)[1].lower().removeprefix(".")
     if extension not in known:
         choices = ", ".join(f".{name}" for name in known)

@@ -7,7 +7,7 @@ import re
 from hloscope.model.errors import FormatError
 
 SEARCHED_BYTES = 1 << 16
-"""How far into a file its first line is looked for. It is the most that a GitHub comment holds."""
+"""A dump's first line is looked for this far into a file, which is the most that a GitHub comment holds."""
 _FIRST_LINE = r"(?P<margin>[ >]*)(?:HloModule |BufferAssignment:|HloLiveRange|Total bytes used:)"
 # Above it may stand comments, a heading, or the shell's prompt: "// RUN: hlo-opt %s", "$ cat module.txt"
 _BARE = re.compile(r"(?: *(?:(?://|#|\$ ).*)?\n)*" + _FIRST_LINE)
@@ -18,7 +18,7 @@ _ENTRY_MARGIN = re.compile(r"\n([ >]*)(?:ENTRY |allocation 0: )")
 
 
 def unwrapped(text: str, origin: str) -> str:
-    """Any other text comes back as it is."""
+    """Removes a fence, quotation or indentation from around a dump file. Any other text comes back as it is."""
     first = _BARE.match(text, 0, SEARCHED_BYTES)
     if first is None and (first := _FENCED.search(text, 0, SEARCHED_BYTES)):
         closing = _CLOSING_FENCE.search(text, first.end())

@@ -37,7 +37,7 @@ def read_dump(module: ModuleFiles) -> Dump:
 
 
 def backend_of(module: ModuleFiles) -> str | None:
-    """By the files' names, or else by what they hold."""
+    """Tells the backend by the files' names, or else by what they hold."""
     if module.backend:
         return module.backend
     if TARGET in module.files:

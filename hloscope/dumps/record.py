@@ -64,7 +64,7 @@ def save_module(module: ModuleFiles, directory: str, record: Record | None = Non
 
 
 def find_run(module_directory: str) -> Json | None:
-    """The entry for the folder that a module lies in: DIR, DIR/run-001 or DIR/run-001/host-pid."""
+    """Returns the entry for the folder that a module lies in: DIR, DIR/run-001 or DIR/run-001/host-pid."""
     folder = top = os.path.abspath(module_directory)
     for _ in range(_MOST_LEVELS):
         if os.path.isfile(path := os.path.join(top, RECORD_NAME)):
@@ -82,7 +82,10 @@ def module_key(module_directory: str, number: int | None) -> str:
 
 
 def read_record(module_directory: str, number: int | None = None) -> Record:
-    """A damaged file costs only the measurements, and says so. `number` is the module's, for its arguments' names."""
+    """Reads a module's record, where `number` is the module's id.
+
+    A damaged file costs only the measurements, with a note.
+    """
     try:
         run = find_run(module_directory)
     except FormatError as error:
@@ -145,7 +148,7 @@ def _read(path: str) -> Json:
 
 
 def eager_sides_from(every_series: Iterable[Json]) -> tuple[tuple[tuple[str, ...], EagerSide], ...]:
-    """`Record.eager`, from what the agent's recorder collects."""
+    """Makes `Record.eager` from what the agent's recorder collects."""
     return tuple((tuple(map(str, series["arguments"])), _side(series)) for series in every_series)
 
 
@@ -170,7 +173,7 @@ def _run(run: Json) -> EagerRun:
 
 
 def record_json(record: Record) -> Json:
-    """The entry that reads back as `record`, less its folder."""
+    """Returns the entry that reads back as `record`, less its folder."""
     return {
         "versions": dict(record.versions),
         "function": record.function,

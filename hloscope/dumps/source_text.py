@@ -29,7 +29,10 @@ class SourceText:
         return self._lines[file]
 
     def known_lines(self, file: str) -> dict[int, str]:
-        """By number. If the file has changed since the capture, only the lines that were stored then."""
+        """Returns a file's lines by number.
+
+        If it has changed since the capture, only the lines that were stored then are known.
+        """
         stored, current = self.stored.get(file, {}), dict(enumerate(self.lines(file), 1))
         is_unchanged = all(current.get(number, "").strip() == text for number, text in stored.items())
         return current if is_unchanged else dict(stored)

@@ -27,7 +27,7 @@ _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma", b"\x
 
 @contextlib.contextmanager
 def decompressed(stream: IO[bytes]) -> Iterator[IO[bytes]]:
-    """By content, not by name. The stream itself stays open."""
+    """Decompresses a stream if its first bytes call for that. The stream itself stays open."""
     if isinstance(stream, io.BufferedReader):  # a pipe cannot seek
         head = stream.peek(8)
     else:
@@ -43,13 +43,13 @@ def decompressed(stream: IO[bytes]) -> Iterator[IO[bytes]]:
 
 
 def stream_errors(*others: type[Exception]) -> tuple[type[Exception], ...]:
-    """What reading damaged data raises. zstandard is optional, and imported when a file needs it."""
+    """Returns what reading damaged data raises. zstandard is optional, and imported when a file needs it."""
     zstandard = sys.modules.get("zstandard")
     return (OSError, EOFError, zlib.error, lzma.LZMAError, *others, *([zstandard.ZstdError] if zstandard else []))
 
 
 def is_archive(path: str) -> bool:
-    """By the marks of the zip and tar formats, whatever the name."""
+    """Tells a zip or tar file by its content, whatever its name."""
     try:
         with open(path, "rb") as raw, decompressed(raw) as plain:
             head = plain.read(512)
@@ -70,7 +70,7 @@ def encoding_of(head: bytes) -> str:
 
 
 def text_blocks(stream: IO[bytes], origin: str, problems: list[str]) -> Iterator[str]:
-    """A log in blocks that end with a line where they can. If it breaks off, what came before still counts."""
+    """Yields a log in blocks that end with a line where they can. If it breaks off, what came before still counts."""
     with decompressed(stream) as source:
         read_bytes = _BLOCK_BYTES if source is stream else _COMPRESSED_BLOCK_BYTES
         decoder, rest, is_done = None, "", False

@@ -14,12 +14,12 @@ from hloscope.model.errors import HloscopeError
 from hloscope.model.units import GIB, MIB, format_bytes
 
 MAX_FILE_BYTES = 4 * GIB
-"""After decompression. HLO files of 1 GB exist."""
+"""The limit applies after decompression. HLO files of 1 GB exist."""
 MAX_LINE_BYTES = 128 * MIB
 _UNCHECKED_BYTES = 128 * MIB
-"""The most that is held of a file before it is known to be within the limits. A larger one is read twice."""
+"""At most this much of a file is held before it is known to be within the limits. A larger one is read twice."""
 _BLOCK_BYTES = 32 * MIB
-"""Most files are then one block, which needs no joining."""
+"""With blocks of this size most files are one block, which needs no joining."""
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 _TRAILING_SPACE = re.compile(r"\n(?<= \n)")  # quicker than `in`, which stops at every space
 _LINE_END = re.compile(r"(?<![ \t\r])[ \t\r]+\n")

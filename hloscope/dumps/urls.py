@@ -22,9 +22,9 @@ _MAX_FOLDER_DEPTH = 40
 class Download(NamedTuple):
     folder: str
     url: str
-    """What the folder stands for."""
+    """The folder is a copy of what lies at this URL."""
     name: str
-    """The file in it that was asked for, if any."""
+    """This names the file in the folder that was asked for, and is empty if the URL is a folder's."""
     left_out: list[str]
 
 
@@ -73,7 +73,7 @@ def _is_file(system: Any, path: str) -> bool:
 
 
 def _beside(system: Any, path: str) -> list[str]:
-    """The other files of the same module."""
+    """Returns the other files of the same module."""
     top = path.rpartition("/")[0]
     own = read_file_name(_plain(path, top)[1:])
     if own is None:
@@ -113,7 +113,7 @@ def _blocks(system: Any, path: str, allowance: Allowance) -> Iterator[bytes]:
 
 
 def _plain(path: str, top: str) -> str:
-    """A path below `top`, without a web address's escapes and query."""
+    """Returns a path below `top`, without a web address's escapes and query."""
     relative = path.removeprefix(top)
     from urllib.parse import unquote
 

@@ -11,7 +11,7 @@ from hloscope.model.shapes import Shape, ShapeIndex
 from hloscope.model.spaces import DEVICE
 
 ValueKey = tuple[str, ShapeIndex]
-"""Instruction name and shape index: the only key that values and live ranges share."""
+"""An instruction's name and a shape index are the only key that values and live ranges share."""
 
 
 class Value(NamedTuple):
@@ -34,12 +34,12 @@ class Allocation(NamedTuple):
     size_bytes: int
     color: int
     kind: str
-    """One of argument, output, constant and temporary. A donated argument is an argument."""
+    """The kind is "argument", "output", "constant" or "temporary". A donated argument is an argument."""
     parameter: int | None
     is_live_out: bool
     values: tuple[Value, ...]
     space: str | None
-    """What the colour means on this backend. None if that is not known."""
+    """This says what the colour means on this backend, and is None if that is not known."""
 
     @property
     def is_on_device(self) -> bool:
@@ -49,11 +49,10 @@ class Allocation(NamedTuple):
 @dataclass(frozen=True)
 class Assignment:
     allocations: tuple[Allocation, ...]
-    """Without the thread-local ones, which live on the stack."""
+    """Thread-local allocations are left out, since they live on the stack."""
     total_bytes: int
-    """All allocations, thread-local ones included: what XLA's `Total bytes used` adds up."""
+    """This is XLA's `Total bytes used`, which counts thread-local allocations too."""
     thread_local: frozenset[str] = frozenset()
-    """Instructions whose values are thread-local."""
 
     @cached_property
     def allocated_bytes(self) -> int:
@@ -76,7 +75,7 @@ class Assignment:
         return {color: sum(a.size_bytes for a in self._elsewhere if a.color == color) for color in colors}
 
     def unknown_spaces(self) -> dict[int, int]:
-        """Bytes by colour, for what may be device memory and is not counted as such."""
+        """Returns the bytes of each colour that may be device memory, but is not counted as such."""
         colors = {allocation.color for allocation in self._elsewhere if allocation.space is None}
         return {color: size for color, size in self.other_spaces().items() if color in colors and size}
 
@@ -84,6 +83,6 @@ class Assignment:
 @dataclass(frozen=True)
 class LiveRanges:
     sequence: tuple[str, ...]
-    """Instruction names by step. A range may end one step past the last."""
+    """The sequence names the instruction of each step. A range may end one step past the last."""
     ranges: Mapping[ValueKey, tuple[int, int]]
-    """Both ends inclusive."""
+    """A range includes both of its ends."""

@@ -6,44 +6,44 @@ from typing import Protocol
 
 
 class Attributes(Protocol):
-    """Hashable, and equal where the attributes are."""
+    """Attributes can be hashed, and are equal where their texts are."""
 
     @property
     def callees(self) -> tuple[str, ...]:
-        """In schedule order: condition before body, branches by position, true before false."""
+        """Names the called computations in schedule order: condition before body, branches by position, true first."""
 
     @property
     def has_true_branch_first(self) -> bool:
-        """False for the indexed form of a conditional, whose branch 0 is the false one."""
+        """This is false for the indexed form of a conditional, whose branch 0 is the false one."""
 
     @property
     def tuple_index(self) -> int: ...
 
     @property
     def dimensions(self) -> tuple[int, ...] | None:
-        """Of a broadcast, a transpose or a reduction."""
+        """Returns the dimensions of a broadcast, a transpose or a reduction."""
 
     @property
     def direction(self) -> str | None:
-        """Of a comparison, such as "LT"."""
+        """Returns the direction of a comparison, such as "LT"."""
 
     @property
     def custom_call_target(self) -> str | None: ...
 
     @property
     def is_annotation(self) -> bool:
-        """A custom call that only marks its operand, with a sharding or a placement."""
+        """Tells whether this is a custom call that only marks its operand, with a sharding or a placement."""
 
     @property
     def known_trip_count(self) -> int | None: ...
 
     @property
     def contracting_dimensions(self) -> tuple[int, ...] | None:
-        """Of a matmul's left operand, counted from the end if negative. None if it is no matmul."""
+        """Returns a matmul's left contracting dimensions, counted from the end if negative, or None for other ops."""
 
     @property
     def kernel_labels(self) -> str | None:
-        """Of a convolution: a letter or digit for each dimension of its kernel, "o" for the output features."""
+        """Returns a letter or digit for each dimension of a convolution's kernel, with "o" for the output features."""
 
     @property
     def is_scheduled(self) -> bool: ...
@@ -53,22 +53,22 @@ class Attributes(Protocol):
 
     @property
     def sharding_axes(self) -> tuple[tuple[str, ...], ...] | None:
-        """For each dimension, the mesh axes that split it. None if the sharding does not name them, as in GSPMD."""
+        """Returns the mesh axes that split each dimension, or None if the sharding does not name them, as in GSPMD."""
 
     @property
     def mesh(self) -> dict[str, int]:
-        """The sizes of the axes that a sharding or a module's header names."""
+        """Returns the sizes of the axes that a sharding or a module's header names."""
 
     @property
     def replicas(self) -> int: ...
 
     @property
     def argument_shapes(self) -> tuple[str, ...] | None:
-        """The entry's arrays, if the module's first line states them."""
+        """Returns the entry's arrays, if the module's first line states them."""
 
     @property
     def pairs(self) -> list[tuple[str, str]]:
-        """Every key with its value as printed, for writing the instruction again."""
+        """Returns every key with its value as printed, for writing the instruction again."""
 
     def __hash__(self) -> int:
         """Equal attributes hash alike, so what is derived from them can be cached."""

@@ -15,10 +15,10 @@ class Chip(NamedTuple):
     """What XLA's compiler needs to know of an NVIDIA GPU, beside its memory."""
 
     description: str
-    """As the driver names it."""
+    """This is the name that the driver gives the card."""
     capability: tuple[int, int]
     cores: int
-    """Streaming multiprocessors."""
+    """A core is a streaming multiprocessor."""
     clock_ghz: float
     l2_cache_mib: float
 
@@ -27,15 +27,15 @@ class Chip(NamedTuple):
 class Device:
     name: str
     memory_gib: float | None
-    """What the driver offers, which is less than the figure on the box."""
+    """This is what the driver offers, which is less than the figure on the box."""
     single_teraflops: float
-    """Dense matrix products on f32 operands, at the frameworks' default precision (TF32, or bf16 passes on a TPU)."""
+    """The rate is for dense products of f32 at the frameworks' default precision (TF32, or bf16 passes on a TPU)."""
     half_teraflops: float
     memory_gb_per_second: float
     host_gb_per_second: float | None
-    """One direction of the link to the host. None where the host is the device."""
+    """This is one direction of the link to the host, and None where the host is the device."""
     double_teraflops: float | None = None
-    """None where no figure is known, as for a TPU, which has no f64 unit."""
+    """This is None where no figure is known, as for a TPU, which has no f64 unit."""
     chip: Chip | None = None
 
     @property
@@ -69,13 +69,13 @@ DEVICES = (
     Device("cpu", None, 0.2, 0.2, 20, None, 0.1),
 )
 PERCENT_THAT_XLA_USES = 80
-"""Of a GPU's memory, unless it is told the pool's size, as JAX tells it on a real card."""
+"""XLA plans for this share of a GPU's memory unless it is told the pool's size, as JAX tells it on a real card."""
 OTHER_NAMES = {"h100-sxm": "h100", "h100-80gb": "h100", "a100-40gb": "a100", "v100-16gb": "v100"}
 _MAKERS_WORDS = {"nvidia", "tesla", "geforce", "rtx", "tpu"}
 
 
 def find_device(description: str) -> Device | None:
-    """By the words of a name such as "NVIDIA A100-SXM4-80GB".
+    """Finds a device in the table by the words of a name such as "NVIDIA A100-SXM4-80GB".
 
     A word that the listed card does not have, such as NVL, MIG or Laptop, makes it another device, with other memory.
     """

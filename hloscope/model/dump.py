@@ -14,7 +14,6 @@ from hloscope.model.shapes import Shape
 @dataclass(frozen=True)
 class Dump:
     path: str
-    """The module's main file."""
     name: str
     number: int | None
     backend: str | None
@@ -23,11 +22,11 @@ class Dump:
     assignment: Assignment | None
     live_ranges: LiveRanges | None
     notes: tuple[str, ...] = ()
-    """What is missing, and why."""
+    """The notes say what is missing, and why."""
     device: str | None = None
     device_bytes: int | None = None
     device_figures: Device | None = None
-    """From the dump's own spec where it gives them, and else from the table."""
+    """The figures come from the dump's own spec where it gives them, and else from the table."""
 
     @cached_property
     def arguments(self) -> list[Shape]:

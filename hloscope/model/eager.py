@@ -16,7 +16,7 @@ class Eager:
     """The peak of the program run op by op, from the cheapest run to the heaviest."""
 
     kind: str
-    """Either "estimated" or "measured"."""
+    """The kind is either "estimated" or "measured"."""
     peak_bytes: int
     worst_peak_bytes: int
     out_of_memory: bool = False
@@ -31,7 +31,10 @@ class EagerOp(NamedTuple):
 
 @dataclass(frozen=True)
 class EagerOps(Sequence[EagerOp]):
-    """Kept as two columns. A run is sent between processes, and named tuples are slow to make and to pickle."""
+    """Holds a run's ops as two columns.
+
+    A run is sent between processes, and named tuples are slow to make and to pickle.
+    """
 
     names: list[str]
     sources: list[Source | None]
@@ -59,16 +62,16 @@ class EagerOps(Sequence[EagerOp]):
 
 
 EagerArray = tuple[int, int, int, str]
-"""The step that makes it, its last step, its bytes and its shape."""
+"""An array is given by the step that makes it, its last step, its bytes and its shape."""
 
 
 @dataclass(frozen=True)
 class EagerRun:
     ops: Sequence[EagerOp]
     live_bytes: Sequence[int]
-    """For each op, with the arguments."""
+    """Each op has one figure, which includes the arguments."""
     arrays: Sequence[EagerArray]
-    """What the ops make, so without the arguments."""
+    """These are the arrays that the ops make, so the arguments are not among them."""
 
     @cached_property
     def peak_bytes(self) -> int:
@@ -79,9 +82,9 @@ class EagerRun:
 class MeasuredStep:
     peak_bytes: int
     branches: tuple[str, ...]
-    """Such as "true branch at model.py:12", in the order they ran."""
+    """The branches come in the order in which they ran, each worded like "true branch at model.py:12"."""
     out_of_memory: bool
-    """If so, the peak is only how far the step got."""
+    """If the step ran out of memory, its peak is only how far it got."""
 
 
 @dataclass(frozen=True)
@@ -90,10 +93,10 @@ class EagerSide:
     cheapest: EagerRun
     heaviest: EagerRun
     unknowns: tuple[str, ...] = ()
-    """What makes it a range."""
+    """These say what makes the figure a range."""
     steps: tuple[MeasuredStep, ...] = ()
     method: str = ""
-    """How it was measured: from the "allocator", or by counting "live arrays"."""
+    """A measurement comes from the "allocator", or from counting "live arrays"."""
 
     @property
     def summary(self) -> Eager:

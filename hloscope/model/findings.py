@@ -16,11 +16,11 @@ class LiveBuffer:
     shape: str
     source: Source | None
     kind: str
-    """One of argument, output, constant and temporary."""
+    """The kind is "argument", "output", "constant" or "temporary"."""
     op_name: str
-    """Of the real producer, behind phis and copies. For an argument, its name."""
+    """This names the real producer, behind phis and copies. For an argument it is the argument's name."""
     cause: str | None
-    """Of the finding that holds it."""
+    """This is the cause of the finding that holds the buffer, if any does."""
     role: str | None = None
 
 
@@ -30,17 +30,17 @@ class Finding:
 
     cause: str
     bytes: int
-    """What the cause holds at the peak, read from the dump."""
+    """This is what the cause holds at the peak, read from the dump."""
     excess_bytes: int | None
-    """The part of `bytes` that the cheapest eager run does not hold. None without an eager side."""
+    """This is the part of `bytes` that the cheapest eager run does not hold. It is None without an eager side."""
     saving_bytes: int
-    """Predicted. Savings do not add, since another step may become the peak."""
+    """The saving is predicted. Savings do not add, since another step may become the peak."""
     instructions: tuple[str, ...]
     sources: tuple[Source, ...]
     """The line to change comes first."""
     summary: str
     remedy: str
     op_names: tuple[str, ...] = ()
-    """The culprits' op and layer names, which stand in where a dump has no source lines."""
+    """These are the culprits' op and layer names, which stand in where a dump has no source lines."""
     docs: str = ""
-    """Where the manual has a tested example of the cause and its remedy."""
+    """This says where the manual has a tested example of the cause and its remedy."""

@@ -14,7 +14,9 @@ Attributes = Mapping[str, str | int | bool]
 
 
 def build_graph(module: Module, annotate: Callable[[Instruction], Attributes]) -> networkx.DiGraph[str]:
-    """A fusion is one node. Edges follow the data, so the graph has no cycles.
+    """Builds the graph of a module's instructions.
+
+    A fusion is one node. Edges follow the data, so the graph has no cycles.
 
     A callee's parameter is fed by the caller's operand (kind "branch", "loop" or "call"), and its root leads to the
     caller (kind "result"). An attribute that is unknown is left out, since GraphML cannot hold None.

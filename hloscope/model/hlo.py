@@ -31,24 +31,24 @@ class Frame(NamedTuple):
     source: Source
     function: str
     parent: int
-    """The calling frame's id, or 0."""
+    """This is the calling frame's id, or 0 for the outermost frame."""
     column: int = 0
 
 
 class Instruction(NamedTuple):
-    """One line of HLO. A named tuple, since large modules hold hundreds of thousands."""
+    """One line of HLO. It is a named tuple, since large modules hold hundreds of thousands."""
 
     name: str
     opcode: str
     shape: Shape
     operands: Sequence[str]
-    """Names. `a#1` is element 1 of the tuple `a`, where the text hides a get-tuple-element."""
+    """Operands are given by name. `a#1` is element 1 of the tuple `a`, where the text hides a get-tuple-element."""
     literal: str
-    """A constant's value or a parameter's number."""
+    """The literal is a constant's value or a parameter's number."""
     attributes: Attributes
     op_name: str
     location: int | Source | None
-    """A stack frame id, or a line where the dump has no frame tables."""
+    """The location is a stack frame id, or a line where the dump has no frame tables."""
     computation: str
 
     @property
@@ -57,15 +57,14 @@ class Instruction(NamedTuple):
 
     @property
     def tuple_index(self) -> int:
-        """Of a get-tuple-element."""
         return self.attributes.tuple_index
 
     def callees(self) -> tuple[str, ...]:
-        """Called computations in schedule order: condition before body, branches by position, true first."""
+        """Names the called computations in schedule order: condition before body, branches by position, true first."""
         return self.attributes.callees
 
     def branch_label(self, position: int) -> str:
-        """What the user would call this instruction's callee at `position`."""
+        """Returns what the user would call this instruction's callee at `position`."""
         if self.opcode == "while":
             return ("condition", "body")[position]
         if len(self.callees()) == 2:
@@ -75,7 +74,7 @@ class Instruction(NamedTuple):
 
 
 def split_operand(operand: str) -> tuple[str, ShapeIndex]:
-    """`a#0#1` is ("a", (0, 1))."""
+    """Splits an operand into a name and a shape index, so that `a#0#1` gives ("a", (0, 1))."""
     name, _, path = operand.partition("#")
     return name, _shape_index(path)
 
@@ -89,11 +88,11 @@ def _shape_index(path: str) -> ShapeIndex:
 class Computation:
     name: str
     instructions: Mapping[str, Instruction]
-    """In printed order, which puts operands first."""
+    """The instructions are in printed order, which puts operands first."""
     root: Instruction
 
     def output(self, position: int) -> Instruction | None:
-        """What makes that element of the root, if the root is a tuple."""
+        """Returns what makes that element of the root, if the root is a tuple."""
         if self.root.opcode != "tuple" or position >= len(self.root.operands):
             return None
         return self.instructions.get(self.root.operands[position])
@@ -104,7 +103,7 @@ class LazyComputations(Mapping[str, Computation]):
 
     @abstractmethod
     def output(self, name: str, position: int) -> Instruction | None:
-        """`Computation.output`, without parsing the rest of the computation."""
+        """Does what `Computation.output` does, without parsing the rest of the computation."""
 
 
 CONTROL_FLOW = frozenset({"while", "conditional", "call", "async-start", "call-start"})
@@ -116,7 +115,7 @@ class Module:
     name: str
     attributes: Attributes
     computations: Mapping[str, Computation]
-    """Parsed on first use: most of a large module is fusion bodies that nobody asks about."""
+    """A computation is parsed on first use, since most of a large module is fusion bodies that nobody asks about."""
     entry_name: str
     frames: Mapping[int, Frame]
 
@@ -126,7 +125,7 @@ class Module:
 
     @cached_property
     def parameters(self) -> Mapping[int, Instruction]:
-        """The entry's, by number and in printed order."""
+        """Returns the entry's parameters by number, in printed order."""
         return {i.parameter_number: i for i in self.entry.instructions.values() if i.opcode == "parameter"}
 
     @property
@@ -139,17 +138,17 @@ class Module:
 
     @cached_property
     def has_op_names(self) -> bool:
-        """False for a dump without metadata. A module with no op at all has nothing to name."""
+        """Tells whether the dump has metadata. A module with no op at all has nothing to name."""
         if any(i.op_name for i in self.instructions() if i.opcode not in _NEVER_NAMED):
             return True
         return all(i.opcode in _NEVER_NAMED for i in self.instructions())
 
     def instructions(self) -> Iterator[Instruction]:
-        """Of the computations that `walk` gives, so without fusion bodies."""
+        """Yields the instructions of the computations that `walk` gives, which leaves out fusion bodies."""
         return (instruction for computation, _ in self.walk() for instruction in computation.instructions.values())
 
     def walk(self) -> list[tuple[Computation, Instruction | None]]:
-        """The entry and what it reaches by control flow, each once with its caller. Callers come first."""
+        """Returns the entry and what it reaches by control flow, each once with its caller. Callers come first."""
         return self._walked
 
     @cached_property
@@ -170,7 +169,7 @@ class Module:
         return walked
 
     def stack(self, location: int | Source | None) -> list[Frame]:
-        """Outermost first. Empty where the dump has no frame tables."""
+        """Returns the call stack, outermost frame first. It is empty where the dump has no frame tables."""
         frames = []
         frame = self.frames.get(location) if isinstance(location, int) else None
         while frame:
@@ -184,7 +183,7 @@ class Module:
         return self.computations[computation].output(position)
 
     def fused(self, instruction: Instruction) -> list[Instruction]:
-        """What a fusion swallowed, nested fusions opened. Any other instruction stands for itself."""
+        """Returns the ops inside a fusion, with nested fusions opened. Any other instruction stands for itself."""
         found, pending, seen = [], [instruction], set()
         while pending:
             current = pending.pop()

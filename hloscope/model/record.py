@@ -16,9 +16,9 @@ class Ending(Enum):
     FAILED = "failed"
     KILLED = "killed"
     UNFINISHED = "unfinished"
-    """It still runs, or was killed together with hloscope."""
+    """The command still runs, or was killed together with hloscope."""
     OUT_OF_MEMORY_HERE = "out_of_memory_here"
-    """It failed in this very module, which is therefore the one to judge."""
+    """The command failed in this very module, which is therefore the one to judge."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class GpuReading:
     total_bytes: int
     driver_bytes: int
     is_whole_card: bool
-    """The driver's figure includes other processes, since it does not list this one."""
+    """If this is true, the driver does not list this process, so its figure includes the others on the card."""
     pool_bytes: int | None
     limit_bytes: int | None
     in_use_bytes: int
@@ -37,29 +37,29 @@ class GpuReading:
 class Record:
     versions: Mapping[str, str] = field(default_factory=dict)
     function: str | None = None
-    """The function that was measured, without the prefix that XLA's module has."""
+    """This names the function that was measured, without the prefix that XLA's module has."""
     eager: tuple[tuple[tuple[str, ...], EagerSide], ...] = ()
-    """For each set of argument shapes."""
+    """Each set of argument shapes has its own measurement."""
     graph_mode_bytes: int | None = None
     gpu: GpuReading | None = None
     limit_bytes: int | None = None
     quotes: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
-    """Text of the source lines, by file and line."""
+    """These are the texts of source lines, by file and line."""
     notes: tuple[str, ...] = ()
     replicas: int = 1
-    """How many replicas of a TensorFlow distribution strategy each ran this plan, in the one process."""
+    """This many replicas of a TensorFlow distribution strategy each ran the plan, in the one process."""
     argument_names: Mapping[int, str] = field(default_factory=dict)
-    """By parameter number, where the process knew better names than the dump has, as for TensorFlow's variables."""
+    """These name parameters by number, where the process knew better than the dump, as for TensorFlow's variables."""
     target: str | None = None
-    """The name of the absent device that the module was compiled for. Its figures are then planned, not read."""
+    """This names the absent device that the module was compiled for. Its figures are then planned, not read."""
     pool_settings: Mapping[str, str] | None = None
-    """The variables and XLA flags that size JAX's pool, as the process had them. None if they were not recorded."""
+    """These variables and XLA flags sized JAX's pool in the process. This is None if they were not recorded."""
     ending: Ending | None = None
-    """None if the module comes from no captured run, as after `analyze`."""
+    """The ending is None if the module comes from no captured run, as after `analyze`."""
     loops: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
-    """By file and line, for the lines that a remedy depends on: the line of the Python loop around it, or 0."""
+    """Each line that a remedy depends on is mapped, under its file, to the line of the Python loop around it, or to 0.
+    """
 
     @property
     def pool_limit_bytes(self) -> int | None:
-        """The pool's size when the dump was captured."""
         return self.limit_bytes or (self.gpu.limit_bytes if self.gpu else None)

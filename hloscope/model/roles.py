@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from enum import Enum
 
 BREAKDOWNS = ("source", "scope", "region", "role", "layer")
-"""What the peak can be broken down by."""
+"""The peak can be broken down by each of these."""
 
 
 class Role(str, Enum):
-    """In the order in which outputs list them. The values are JSON's keys."""
+    """Outputs list the roles in this order, and the values are their keys in JSON."""
 
     WEIGHTS = "weights"
     OPTIMIZER_STATE = "optimizer_state"
@@ -24,7 +24,7 @@ class Role(str, Enum):
 
 
 LayerPath = tuple[str, ...]
-"""Outermost first. Empty for what belongs to no layer."""
+"""A path names the outermost layer first, and is empty for what belongs to no layer."""
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,11 @@ class Shape:
     dimensions: tuple[int, ...]
     """A dynamic dimension counts at its bound, and as 0 when it has none."""
     logical_bytes: int
-    """Without padding. For a tuple, the sum over its arrays."""
+    """The size is without padding. A tuple's is the sum over its arrays."""
     text: str
-    """As XLA prints it, less the layout."""
+    """The text is as XLA prints it, less the layout."""
     dynamic: tuple[int, ...] = ()
-    """Positions of the dimensions that depend on data."""
+    """These are the positions of the dimensions that depend on data."""
     elements: tuple[Shape, ...] = ()
     layout: str = ""
 

@@ -13,5 +13,5 @@ _BY_BACKEND: dict[str | None, dict[int, str]] = {
 
 
 def memory_space(color: int, backend: str | None) -> str | None:
-    """None for a colour that may or may not be device memory."""
+    """Says what a colour means. It returns None for one that may or may not be device memory."""
     return _BY_BACKEND.get(backend, {}).get(color) or _ON_EVERY_BACKEND.get(color)

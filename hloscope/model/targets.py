@@ -10,21 +10,21 @@ from hloscope.model.devices import Device
 @dataclass(frozen=True)
 class Target:
     name: str
-    """As the user gave it, such as "h100x8". It is what outputs show and hloscope.json stores."""
+    """The name is as the user gave it, such as "h100x8". Outputs show it, and hloscope.json stores it."""
     backend: str
-    """Either "gpu" or "tpu"."""
+    """The backend is either "gpu" or "tpu"."""
     count: int
-    """How many devices. At least 1."""
+    """The target has this many devices, and at least one."""
     spec: str
-    """For a GPU, the text of a GpuTargetConfigProto. For a TPU, the name of a topology, such as "v5e:2x4".
+    """A GPU's spec is the text of a GpuTargetConfigProto. A TPU's is the name of a topology, such as "v5e:2x4".
 
     A GPU's `device_memory_size` is set so that XLA's limit comes out as `pool_bytes`. Do not scale it again.
     """
     pool_bytes: int
-    """What a real run could use of one device's memory."""
+    """A real run could use this much of one device's memory."""
     device: Device | None
-    """None for a GPU's own spec that is not in the table."""
+    """The device is None for a GPU's own spec that is not in the table."""
     has_count: bool = True
-    """False if the name gives no count, as in "h100": `count` is then 1, and a sharded program may take its own."""
+    """If the name gives no count, as in "h100", `count` is 1, and a sharded program may take its own."""
     card_bytes: int | None = None
-    """A GPU's whole memory, of which the pool is a share."""
+    """This is a GPU's whole memory, of which the pool is a share."""

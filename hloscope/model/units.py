@@ -6,7 +6,7 @@ from hloscope.model.errors import HloscopeError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 _TOO_MANY_BYTES = 1 << 70
-"""Beyond any machine, so a typing mistake."""
+"""No machine has this much, so such a size is a typing mistake."""
 
 _SIZE = re.compile(
     r"((?:\d{1,3}(?:,\d{3})+|\d+(?:_\d+)*)(?:\.\d*)?(?:e[+-]?\d{1,2})?|\.\d+)\s*(?:([kmgtp])(ib|i|b)?|b|bytes?)?",
@@ -15,7 +15,7 @@ _SIZE = re.compile(
 
 
 def format_bytes(size_bytes: float) -> str:
-    """Binary units. MiB are kept up to 10 GiB, so that neighbouring figures compare at a glance."""
+    """Writes a size in binary units. MiB are kept up to 10 GiB, so that neighbouring figures compare at a glance."""
     magnitude = abs(size_bytes)
     if magnitude < KIB:
         return f"{size_bytes:.0f} B"
@@ -27,7 +27,7 @@ def format_bytes(size_bytes: float) -> str:
 
 
 def parse_size(size: str | float) -> int:
-    """Bytes. GiB and a bare G are binary, as XLA and nvidia-smi mean them; GB is decimal."""
+    """Reads a typed size as bytes. GiB and a bare G are binary, as XLA and nvidia-smi mean them; GB is decimal."""
     found = _SIZE.fullmatch(str(size).strip())
     number, prefix, suffix = found.groups("") if found else ("0", "", "")
     unit: int = (1000 if suffix.lower() == "b" else 1024) ** " kmgtp".index(prefix.lower())

@@ -48,7 +48,7 @@ _AFTER_RANGES = re.compile(r"\n *[A-Za-z]+ [a-z]")
 
 
 def parse_assignment(text: str, origin: str = "buffer assignment", backend: str | None = None) -> Assignment:
-    """`backend` decides what the colours mean."""
+    """Reads the allocations and their values. `backend` decides what the colours mean."""
     if not text.lstrip().startswith("BufferAssignment:"):
         raise FormatError(f"{origin}: expected text that starts with 'BufferAssignment:', found {text[:40]!r}")
     end = text.find("\nTotal bytes used")
@@ -77,12 +77,12 @@ def parse_assignment(text: str, origin: str = "buffer assignment", backend: str 
 
 
 def parse_total(text: str) -> int | None:
-    """XLA's own sum of all allocations, if this text states it."""
+    """Returns XLA's own sum of all allocations, if this text states it."""
     return _number_in(_TOTAL, text)
 
 
 def skim_device_allocations(text: str, backend: str | None) -> list[int]:
-    """The sizes of the allocations in device memory, from their headings alone and unchecked."""
+    """Returns the sizes of the allocations in device memory, from their headings alone and unchecked."""
     return [
         int(size)
         for size, attributes in _HEADING.findall(text)
@@ -91,7 +91,7 @@ def skim_device_allocations(text: str, backend: str | None) -> list[int]:
 
 
 def parse_live_ranges(text: str, origin: str = "live ranges") -> LiveRanges | None:
-    """None where XLA says that it has no live ranges for the module."""
+    """Reads the schedule and the live ranges. It returns None where XLA says that it has none for the module."""
     heading = _RANGES_HEADING.search(text)
     if heading is None:
         if "HloLiveRange not available" in text:

@@ -39,7 +39,7 @@ class AttributeText(NamedTuple):
 
     before_metadata: str = ""
     after_metadata: str = ""
-    """Mostly `backend_config`, which is long and is searched only for the few facts that it holds."""
+    """This is mostly `backend_config`, which is long and is searched only for the few facts that it holds."""
 
     @property
     def callees(self) -> tuple[str, ...]:
@@ -115,7 +115,7 @@ class AttributeText(NamedTuple):
 
     @property
     def pairs(self) -> list[tuple[str, str]]:
-        """Commas inside brackets and strings do not split."""
+        """Splits the text into keys and values, at the commas that lie outside brackets and strings."""
         text = self.before_metadata + self.after_metadata
         cuts, depth = [], 0
         for piece in _PIECE.finditer(text):
@@ -127,13 +127,13 @@ class AttributeText(NamedTuple):
 
 
 def attributes_of(pairs: Iterable[tuple[str, str]]) -> AttributeText:
-    """The inverse of `pairs`."""
+    """Joins keys and values into attributes, which undoes `pairs`."""
     return AttributeText("".join(f", {key}={value}" for key, value in pairs))
 
 
 @lru_cache(maxsize=4096)
 def _value(text: str, key: str) -> str | None:
-    """A flat attribute's value, without its braces or quotes."""
+    """Returns a flat attribute's value, without its braces or quotes."""
     found = re.search(rf', {key}=(?:\{{([^}}]*)\}}|"([^"]*)"|([^\s,]+))', text)
     return found[found.lastindex or 0] if found else None
 

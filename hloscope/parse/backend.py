@@ -21,5 +21,5 @@ _MARKS = {
 
 
 def backend_in(text: str) -> str | None:
-    """None if the HLO text shows no backend's marks."""
+    """Tells the backend by its marks in HLO text, and returns None if there are none."""
     return next((backend for backend, mark in _MARKS.items() if mark.search(text)), None)

@@ -63,7 +63,7 @@ _new_tuple = tuple.__new__
 
 
 def parse_module(text: str, origin: str = "HLO text") -> Module:
-    """`origin` names the file in errors, also those of computations that are parsed later."""
+    """Indexes a module's computations. `origin` names the file in errors, also in those that arise in later parsing."""
     header = HEADER.match(text)
     if header is None:
         raise FormatError(f"{origin}: expected HLO text, which starts with 'HloModule', found {text[:40]!r}")
@@ -84,7 +84,7 @@ def parse_module(text: str, origin: str = "HLO text") -> Module:
 
 
 def unescape(text: str) -> str:
-    """Undo C escapes. XLA writes each byte of a non-ASCII character as an octal escape."""
+    """Undoes C escapes. XLA writes each byte of a non-ASCII character as an octal escape."""
     if "\\" not in text:
         return text
     if "\\" not in (unquoted := text.replace("\\'", "'")):  # params[\'up\'], in every argument's name
@@ -94,7 +94,7 @@ def unescape(text: str) -> str:
 
 
 class _Readings(dict[str, _Reading]):
-    """Reads each distinct text once, so that equal texts share one object. Quicker than `functools.cache`."""
+    """Reads each distinct text once, so that equal texts share one object. It is quicker than `functools.cache`."""
 
     def __init__(self, read: Callable[[str], _Reading]) -> None:
         self._read = read
@@ -172,7 +172,7 @@ class _Computations(LazyComputations):
         return Computation(computation, instructions, root or last)
 
     def _read(self, start: int, end: int, computation: str) -> tuple[str, Instruction | None]:
-        """Of one line: whether it is the root, and the instruction. A blank line or a comment has none."""
+        """Returns whether a line is the root, and its instruction. A blank line or a comment has none."""
         found = _USUAL_LINE.fullmatch(self._text, start, end)
         if found is None:
             return _unusual_line(self._text[start:end], computation)

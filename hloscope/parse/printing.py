@@ -77,7 +77,7 @@ def _marks(allocation: Allocation) -> Iterator[str]:
 
 
 def plan_text(assignment: Assignment, live_ranges: LiveRanges | None) -> str:
-    """In the older form, where one file holds the allocations and the live ranges."""
+    """Writes the plan in the older form, where one file holds the allocations and the live ranges."""
     lines, count = ["BufferAssignment:"], 0
     for number, allocation in enumerate(assignment.allocations):
         lines.append(f"allocation {number}: size {allocation.size_bytes}, {', '.join(_marks(allocation))}:")

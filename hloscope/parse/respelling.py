@@ -23,7 +23,7 @@ _MODULE_NAME = re.compile(r"^HloModule [^\s,]+", re.MULTILINE)
 
 
 def in_older_spelling(text: str, module: Module) -> str:
-    """What JAX 0.10's parser takes, and later ones too. `module` is `text`, parsed."""
+    """Respells HLO so that JAX 0.10's parser takes it, as later ones do too. `module` is `text`, parsed."""
     text = _TOTAL_ORDER.sub(r"\1, type=TOTALORDER", text)
     if "#" not in text:
         return text

@@ -12,7 +12,7 @@ from hloscope.model.shapes import Shape
 MAX_TUPLE_DEPTH = 100
 """Shapes are walked by recursion, which must stay within Python's stack."""
 _MAX_RANK = 256
-"""Far above any real array's. The product of many more dimensions would be slow to work out."""
+"""No real array has this many dimensions, and the product of many more would be slow to work out."""
 
 # f32[8,<=128]{1,0:T(8,128)(2,1)P(s32[4]{0})}
 _TOKEN = re.compile(

@@ -33,7 +33,7 @@ _TPU_NAMES = {
 
 
 def parse_target(text: str) -> tuple[str | None, int | None]:
-    """The device's name and its memory in bytes."""
+    """Returns the device's name and its memory in bytes."""
     if version := _TPU_VERSION.search(text):
         return "TPU " + _TPU_NAMES.get((version[1], 'variant: "lite"' in text), version[1]), None
     name, memory = _GPU_NAME.search(text), _GPU_MEMORY.search(text)
@@ -41,7 +41,10 @@ def parse_target(text: str) -> tuple[str | None, int | None]:
 
 
 def parse_device(text: str) -> Device | None:
-    """The table's entry, with each figure that the spec gives in its place. None if the two leave a rate unknown."""
+    """Returns the table's entry, with each figure that the spec gives in its place.
+
+    It is None if the two leave a rate unknown.
+    """
     name, memory_bytes = parse_target(text)
     listed, fields = find_device(name or ""), _numbers(text)
     rates = _matrix_teraflops(text, fields.get("core_count", 0))
@@ -60,7 +63,7 @@ def parse_device(text: str) -> Device | None:
 
 
 def _matrix_teraflops(text: str, cores: float) -> dict[int, float]:
-    """By element type. An op is a multiplication and an addition."""
+    """Returns the matrix units' rate for each element type. The spec's op is a multiplication and an addition."""
     units = _MATRIX_UNITS.search(text)
     rates = {int(key): _numbers(body) for key, body in _RATE.findall(units[1] if units else "")}
     factors = ("clock_rate_ghz", "units_per_core", "ops_per_clock")
@@ -68,7 +71,7 @@ def _matrix_teraflops(text: str, cores: float) -> dict[int, float]:
 
 
 def gpu_spec_fields(text: str) -> dict[str, float]:
-    """The numbers of a GPU's spec by their names. `major` and `minor` are those of its compute capability."""
+    """Returns the numbers of a GPU's spec by their names. `major` and `minor` are those of its compute capability."""
     fields = {name: value for name, value in _numbers(text).items() if name not in ("major", "minor")}
     capability = _CAPABILITY.search(text)
     return fields | _numbers(capability[1] if capability else "")

@@ -23,7 +23,7 @@ _FILLS = ((0.02, "#f4f8fc"), (0.1, "#d3e4f3"), (0.3, "#a5c8e7"), (math.inf, "#6f
 
 
 def build_dot(explanation: Explanation, picture: Picture, *, titled: bool = True) -> tuple[str, dict[str, Box]]:
-    """The DOT source, and the boxes by the id that they have in SVG."""
+    """Returns the DOT source, and the boxes by the id that they have in SVG."""
     drawing = _Drawing(explanation, picture)
     if titled:
         drawing.dot.attr(label=drawing.title(), labelloc="t")

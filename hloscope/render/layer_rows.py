@@ -10,13 +10,16 @@ from hloscope.model.units import counted
 _ALIKE = 0.5
 """A layer this near in size to the largest is shown too, so that a stack of equal blocks is not cut short."""
 _MOST_ALIKE = 4
-"""Times the rows that were asked for."""
+"""With like layers, the rows may be this multiple of those that were asked for."""
 _LEAST_SHARE = 0.005
-"""Of its parent. Less would read as 0%."""
+"""A layer with less than this share of its parent would read as 0%."""
 
 
 def layer_rows(layer: Layer, depth: int, top: int, level: int = 0) -> Iterator[tuple[int, str, int]]:
-    """Level, name and bytes. A layer that only wraps one other does not count towards `depth`."""
+    """Yields the level, name and bytes of each row.
+
+    A layer that only wraps one other does not count towards `depth`.
+    """
     if depth == 0 or not (layer.children or level == 0):
         return
     notable = [child for child in layer.children if child.bytes >= _LEAST_SHARE * layer.bytes]

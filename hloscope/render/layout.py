@@ -29,7 +29,10 @@ def _quiet() -> Iterator[None]:
 
 
 def lay_out(source: str, image_format: str) -> bytes:
-    """The wheel's comes first, since its version is known: Debian's Graphviz 2.43 stacks the boxes upside down."""
+    """Renders DOT text as an image.
+
+    The wheel's Graphviz is tried first, since its version is known: Debian's 2.43 stacks the boxes upside down.
+    """
     import graphviz
 
     try:

@@ -38,14 +38,17 @@ def _environment() -> jinja2.Environment:
 
 
 def _prose(text: str) -> Markup:
-    """A sentence of hloscope's own, with its `commands` set as code. It may quote a dump, so it is no Markdown."""
+    """Marks up a sentence of hloscope's own, with its `commands` set as code.
+
+    It may quote a dump, so it is no Markdown.
+    """
     from markupsafe import Markup, escape
 
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(printable(text)))))
 
 
 def _markdown(text: str) -> Markup:
-    """For the manual only."""
+    """Renders a page of the manual. Text from a dump must never come this way."""
     from markdown_it import MarkdownIt
     from markupsafe import Markup
 
@@ -53,5 +56,5 @@ def _markdown(text: str) -> Markup:
 
 
 def _asset(name: str) -> str:
-    """A script or style sheet as it is. `{% include %}` would read its braces as template syntax."""
+    """Returns a script or style sheet as it is. `{% include %}` would read its braces as template syntax."""
     return (resources.files("hloscope.render") / "page" / name).read_text(encoding="utf-8")

@@ -36,7 +36,7 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\
 
 
 def printable(text: str, width: int | None = None) -> str:
-    """Text from a dump, made inert. With `width`, the end is kept: that is where a name says most."""
+    """Makes text from a dump safe to print. With `width`, the end is kept, since that is where a name says most."""
     text = _UNPRINTABLE.sub("\ufffd", text)
     return text if width is None or len(text) <= width else "…" + text[1 - width :]
 
@@ -47,7 +47,7 @@ def short_line(source: Source) -> str:
 
 
 def listed(items: Sequence[str], most: int, width: int | None = None) -> str:
-    """The first items, and an ellipsis if there are more."""
+    """Returns the first items, and an ellipsis if there are more."""
     text = printable(", ".join(items[:most]), width)
     return f"{text}, ..." if len(items) > most else text
 
@@ -61,7 +61,7 @@ def change_title(change: Change) -> str:
 
 
 def places(finding: Finding, source_text: SourceText | None) -> list[tuple[str, str]]:
-    """Where to look, each with its line of code if the file is at hand."""
+    """Returns where to look, each with its line of code if the file is at hand."""
     found = []
     for source in finding.sources[:SOURCES_SHOWN]:
         code = source_text.quote(source) if source_text else None
@@ -72,7 +72,7 @@ def places(finding: Finding, source_text: SourceText | None) -> list[tuple[str, 
 
 
 def largest_without_timeline(explanation: Explanation, top: int) -> list[tuple[str, str, str, str]]:
-    """Size, shape, kind and origin: from the assignment alone, or else from the HLO alone."""
+    """Lists the size, shape, kind and origin of the largest values, from the assignment or else from the HLO alone."""
     if explanation.has_timeline:
         return []
     if explanation.dump.assignment:
@@ -88,7 +88,7 @@ def largest_without_timeline(explanation: Explanation, top: int) -> list[tuple[s
 
 
 def place_of(finding: Finding) -> str:
-    """The line to change, or the op and layer names where there is none."""
+    """Returns the line to change, or the op and layer names where there is none."""
     if finding.sources:
         return printable(finding.sources[0].short, 60)
     names = list(dict.fromkeys(filter(None, map(op_path, finding.op_names))))
@@ -96,7 +96,7 @@ def place_of(finding: Finding) -> str:
 
 
 def scopes_of(finding: Finding) -> str:
-    """Layer names say more than a line that only calls `fit`."""
+    """Names the culprits' layers, which say more than a line that only calls `fit`."""
     paths = map(named_scopes, finding.op_names)
     scopes = list(dict.fromkeys("/".join(path[:_SCOPE_DEPTH]) for path in paths if path))
     return listed(scopes, 3, width=100)
@@ -107,7 +107,7 @@ def op_path(op_name: str) -> str:
 
 
 def origin_of(like: Sequence[LiveBuffer]) -> str:
-    """What made a group of like buffers, such as "cos, sin at model.py:23"."""
+    """Returns what made a group of like buffers, such as "cos, sin at model.py:23"."""
     source = like[0].source
     if like[0].kind == "argument":
         return _first_names([buffer.op_name or buffer.name for buffer in like], 1)

@@ -14,10 +14,10 @@ from hloscope.model.dump import Dump
 from hloscope.model.hlo import Instruction
 
 Traced = tuple[str, Sequence[Sequence[Any]]]
-"""A TensorFlow function's name, and the name and dimensions of each of its inputs."""
+"""A traced TensorFlow function is given by its name, and the name and dimensions of each of its inputs."""
 _MOST_TRACED = 256  # more than a captured block compiles
 RECENTLY_TRACED: deque[Traced] = deque(maxlen=_MOST_TRACED)
-"""What this process has dumped. TensorFlow numbers its functions, so no two have one name."""
+"""These are the functions that this process has dumped. TensorFlow numbers its functions, so no two have one name."""
 
 
 class Leaf(NamedTuple):
@@ -26,7 +26,7 @@ class Leaf(NamedTuple):
 
 
 def leaf_names(dump: Dump, leaves: Mapping[str, Leaf]) -> dict[int, str]:
-    """`leaves` are by the name that JAX gives the parameter."""
+    """Names the parameters after a model's leaves, which are keyed by the name that JAX gives the parameter."""
     lists = {name.rpartition("[")[0] for name in leaves}
     own = [parameter for parameter in _parameters(dump) if parameter.op_name.rpartition("[")[0] in lists]
     agree = all(p.op_name in leaves and leaves[p.op_name].dimensions == p.shape.dimensions for p in own)
@@ -53,7 +53,7 @@ def variable_names(dump: Dump, functions: Iterable[Traced]) -> dict[int, str]:
 
 
 def _positions(wanted: list[tuple[int, ...]], offered: list[tuple[int, ...]]) -> list[int] | None:
-    """The first place of each shape after that of the one before. None if one has no place."""
+    """Returns the first place of each shape after that of the one before. It is None if one has no place."""
     rest = enumerate(offered)
     found = [next((at for at, shape in rest if shape == each), -1) for each in wanted]
     return None if -1 in found else found

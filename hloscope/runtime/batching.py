@@ -15,7 +15,7 @@ _MOST_TIMES_SMALLER = 1000
 
 
 def batched_arguments(args: Sequence[Any], positions: Sequence[int] | None) -> tuple[int | None, list[int]]:
-    """The batch size, and the positions of the arguments whose arrays all start with it."""
+    """Returns the batch size, and the positions of the arguments whose arrays all start with it."""
     if positions is not None:
         chosen = {_leading_size(args[at]) if -len(args) <= at < len(args) else None for at in positions}
         if len(chosen) != 1 or None in chosen:
@@ -31,13 +31,13 @@ def batched_arguments(args: Sequence[Any], positions: Sequence[int] | None) -> t
 
 
 def _leading_size(arg: Any) -> int | None:
-    """The first dimension, if all of the argument's arrays share it."""
+    """Returns the first dimension, if all of the argument's arrays share it."""
     found = {int(leaf.shape[0]) if len(leaf.shape) else None for leaf in _arrays(arg)}
     return found.pop() if len(found) == 1 else None
 
 
 def batch_shards(args: Sequence[Any], positions: Sequence[int]) -> int:
-    """Into how many parts the batch is split among devices. Only its multiples can be compiled."""
+    """Returns the number of parts into which the batch is split among devices. Only multiples of it can be compiled."""
     sharded = (leaf for at in positions for leaf in _arrays(args[at]) if getattr(leaf, "sharding", None) and leaf.shape)
     return math.lcm(*(leaf.shape[0] // leaf.sharding.shard_shape(leaf.shape)[0] for leaf in sharded if leaf.shape[0]))
 

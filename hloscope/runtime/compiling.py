@@ -23,11 +23,10 @@ TRITON_GEMM = "xla_gpu_enable_triton_gemm"
 @dataclass(frozen=True)
 class Compiled:
     directory: str
-    """Holds the dump."""
     out_of_memory: str | None = None
-    """The compiler's error, if it ran out of memory. What it had dumped by then can still be analysed."""
+    """This is the compiler's error, if it ran out of memory. What it had dumped by then can still be analysed."""
     late_problem: str | None = None
-    """What went wrong for a target after its memory was planned."""
+    """This says what went wrong for a target after its memory was planned."""
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -44,7 +43,9 @@ class Compiled:
 
 
 def compile(subject: Subject, target: Target | None = None, options: Options = AS_IT_IS, *, into: str) -> Compiled:
-    """Compile without running, and leave a text dump in the directory `into`. Raises `HloscopeError` if that fails.
+    """Compiles without running, and leaves a text dump in the directory `into`.
+
+    It raises `HloscopeError` if that fails.
 
     A `target` of None is the local device. For a function or a Keras model:
 

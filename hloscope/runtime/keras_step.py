@@ -68,11 +68,11 @@ class KerasSubject:
 
     @property
     def batch(self) -> Any:
-        """As `fit` hands it to `train_step`."""
+        """Returns the batch as `fit` hands it to `train_step`."""
         return self.args if len(self.args) > 1 else self.args[0]
 
     def state(self) -> tuple[list[Any], ...]:
-        """As `train_step` takes it on JAX."""
+        """Returns the variables in the groups in which `train_step` takes them on JAX."""
         model = self.model
         return (
             model.trainable_variables,
@@ -82,12 +82,15 @@ class KerasSubject:
         )
 
     def optimizers(self) -> dict[str, Any]:
-        """By attribute. A `train_step` of the user's may have several."""
+        """Returns the model's optimizers by attribute. A `train_step` of the user's may have several."""
         return {name: each for name, each in vars(self.model).items() if isinstance(each, keras.Optimizer)}
 
     @contextlib.contextmanager
     def step(self) -> Iterator[Any]:
-        """The framework's subject. Tracing builds an optimizer, so one that is not built yet is swapped for a twin."""
+        """Yields the framework's subject.
+
+        Tracing builds an optimizer, so one that is not built yet is swapped for a twin.
+        """
         model, own = self.model, self.optimizers()
         unbuilt = {id(each): each for each in own.values() if not each.built}
         try:
@@ -122,7 +125,10 @@ class KerasSubject:
 
 
 def untraced(train_step: Callable[..., Any]) -> Callable[..., Any]:
-    """JAX keeps the trace of a bound method, and would miss any change to the layers."""
+    """Wraps a step in a new function.
+
+    JAX keeps the trace of a bound method, and would miss any change to the layers.
+    """
 
     @functools.wraps(train_step)
     def fresh(*args: Any, **kwargs: Any) -> Any:

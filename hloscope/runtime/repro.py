@@ -63,7 +63,7 @@ def compile_hlo(text: str, devices: list[Any], dump_to: str = "", xla_options: A
         options.device_assignment = _jax.DeviceAssignment.create(ids)
     build = options.executable_build_options
     build.use_spmd_partitioning = len(devices) > replicas
-    reads_mesh_shardings = jax.__version_info__ >= (0, 12)  # before, only the other partitioner does
+    reads_mesh_shardings = jax.__version_info__ >= (0, 12)  # before 0.12, only GSPMD reads them
     build.use_shardy_partitioner = "xla.sdy" in text or ("{mesh[" in text and reads_mesh_shardings)
     for name, flags in _PROPAGATION.findall(text):
         setattr(build, name, [flag == "true" for flag in flags.split(",")])

@@ -27,7 +27,7 @@ _LONGEST_MESSAGE = 600  # enough for an op's name and its operands' shapes
 @dataclass(frozen=True)
 class Measured:
     series: list[dict[str, Any]]
-    """As hloscope.json stores them."""
+    """The series have the form in which hloscope.json stores them."""
     graph_mode_peaks: list[int]
     notes: list[str]
 
@@ -37,20 +37,20 @@ class Options:
     """How a compilation differs from the subject's own."""
 
     xla: Mapping[str, bool | int | str] = field(default_factory=dict)
-    """XLA's options, named as in XLA_FLAGS but without the dashes."""
+    """XLA's options are named as in XLA_FLAGS, but without the dashes."""
     donated: frozenset[int] = frozenset()
-    """Numbers of the compiled module's parameters to donate, besides those that are donated already."""
+    """The compiled module's parameters with these numbers are donated, besides those that are donated already."""
 
 
 AS_IT_IS = Options()
 
 
 class Subject(Protocol):
-    """Pass one to `hloscope.runtime.compiling.compile`, which is the only caller of `dump` outside the subjects."""
+    """A subject is what `compiling.compile` takes, which is the only caller of `dump` outside the subjects."""
 
     @property
     def can_donate(self) -> bool:
-        """Whether `Options.donated` can be applied."""
+        """Tells whether `Options.donated` can be applied."""
 
     def dump(self, directory: str, options: Options) -> None:
         """Compiles without running, and leaves a text dump."""
@@ -72,7 +72,7 @@ class FunctionSubject(Subject, Protocol):
         """Returns the highest peak of some runs of TensorFlow without XLA, or raises with what prevents them."""
 
     def leaves(self) -> Mapping[str, Leaf]:
-        """Better names for the arrays that JAX knows only by position, under the names that it gives them."""
+        """Returns better names for the arrays that JAX knows only by position, under the names that it gives them."""
 
 
 def cannot_trace(function: Any, error: BaseException) -> HloscopeError:
@@ -84,7 +84,7 @@ def cannot_trace(function: Any, error: BaseException) -> HloscopeError:
 
 
 def _gist(error: BaseException) -> str:
-    """The cause, without the traceback that AutoGraph puts before it or the arguments that Keras lists after it."""
+    """Returns an error's cause, without AutoGraph's traceback before it or Keras's list of arguments after it."""
     text = _KERAS_ARGUMENTS.split(_TERMINAL_STYLE.sub("", str(error)))[0].strip()
     if _KERAS_CONTEXT in text:  # once for each enclosing layer, the innermost last
         text = text[text.rindex(_KERAS_CONTEXT) :]

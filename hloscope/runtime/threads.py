@@ -26,7 +26,7 @@ class Block:
     thread: threading.Thread = field(default_factory=threading.current_thread)
     is_open: bool = True
     tensorflow_calls: dict[object, Any] = field(default_factory=dict)
-    """What is to be compiled when the block ends, by function and argument shapes."""
+    """These calls are compiled when the block ends. They are keyed by function and argument shapes."""
 
 
 _blocks: weakref.WeakKeyDictionary[threading.Thread, tuple[Block, ...]] = weakref.WeakKeyDictionary()
@@ -55,7 +55,7 @@ def shared(change: Callable[[], AbstractContextManager[None]]) -> Callable[[], A
 
 
 def open_blocks() -> tuple[Block, ...]:
-    """Those that cover this thread, the innermost last."""
+    """Returns the blocks that cover this thread, the innermost last."""
     return tuple(block for block in _blocks.get(threading.current_thread(), ()) if block.is_open)
 
 

@@ -66,11 +66,11 @@ class _Attempt:
     trial: Trial
     options: Options = AS_IT_IS
     obstacle: str | None = None
-    """Why it cannot be compiled, if that is known beforehand."""
+    """This says why the attempt cannot be compiled, if that is known beforehand."""
 
 
 def run_trials(subject: FunctionSubject, target: Target | None = None) -> list[Row]:
-    """The first row is the subject as it is."""
+    """Returns a row for the subject as it is, and then one for each trial."""
     with tempfile.TemporaryDirectory(prefix="hloscope-") as directory:
         files, baseline = explain_subject(subject, target, directory)
         first = Row("as it is", None, None, None, baseline.timeline.allocated_bytes, 0, "compiled")
@@ -108,7 +108,10 @@ def _rows_from_hlo(files: ModuleFiles, attempts: list[_Attempt], baseline: Expla
 
 
 def _graph_mode(subject: FunctionSubject, target: Target | None, baseline: Explanation) -> Row:
-    """The one trial that runs the function. Its size is the allocator's peak, since nothing is planned without XLA."""
+    """Measures TensorFlow's graph mode, which is the one trial that runs the function.
+
+    Its size is the allocator's peak, since nothing is planned without XLA.
+    """
     row = Row("graph mode", "jit_compile=False", None, None, None, None, "measured")
     if target:
         return row._replace(status=f"skipped: graph mode is measured by running it, and {target.name} is not at hand")
@@ -142,7 +145,7 @@ def _row(subject: Subject, target: Target | None, attempt: _Attempt, baseline: E
 
 
 def options_against(cause: str, backend: str | None) -> list[tuple[str, str, bool | int | str]]:
-    """The name, the option and its value, for each trial that aims at the cause."""
+    """Returns the name, the option and its value, for each trial that aims at the cause."""
     trials = (row for row in _OPTIONS if row[1] in (None, backend) and cause in _causes_aimed_at(row[4], backend))
     return [(name, option, value) for name, _, option, value, _ in trials]
 
@@ -178,7 +181,10 @@ def _rematerialisation(baseline: Explanation, target: Target) -> _Attempt:
 
 
 def _with_options(backend: str | None, baseline: str) -> Iterator[_Attempt]:
-    """`baseline` holds the subject's dump as it is."""
+    """Yields a trial for each option that the backend has.
+
+    `baseline` is the directory of the subject's dump as it is.
+    """
     for name, wanted, option, value, trial in _OPTIONS:
         if wanted not in (None, backend):
             continue
@@ -192,7 +198,7 @@ def _with_options(backend: str | None, baseline: str) -> Iterator[_Attempt]:
 
 
 def listed_in(directory: str, option: str) -> list[str]:
-    """The items of a list-valued option that a dump was compiled with.
+    """Returns the items of a list-valued option that a dump was compiled with.
 
     XLA's own record covers XLA_FLAGS as it was at start-up, and the jit's `compiler_options`. Older versions keep none.
     """

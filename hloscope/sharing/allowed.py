@@ -16,7 +16,7 @@ CALLEE_KEYS = _words(
     "calls to_apply condition body true_computation false_computation branch_computations select scatter "
     "called_computations"
 )
-# Their values hold numbers, punctuation and VALUE_WORDS only.
+# The values of these keys hold numbers, punctuation and VALUE_WORDS only.
 PLAIN_KEYS = _words(
     "algorithm batch_group_count channel_id collapsed_slice_dims delta dimensions direction distribution "
     "dynamic_slice_sizes exponent_bits feature_group_count feature_index fft_length fft_type index index_vector_dim "
@@ -37,13 +37,13 @@ VALUE_WORDS = _words(
 DIMENSION_LABELS = re.compile(r"[bfio\d]{1,12}_[bfio\d]{1,12}->[bfio\d]{1,12}")
 LAYOUT = re.compile(r"\{[\d,]*(?::(?:[TLESM]|SC)(?:\([\d,*:]*\))+)?(?:(?:[TLESM]|SC)(?:\([\d,*:]*\))+)*\}")
 ELEMENT_TYPE = re.compile(r"pred|token|opaque|bf16|[sufc]\d{1,3}|f\de\dm\d(?:b11)?(?:fn)?(?:uz|u)?")
-# The libraries that XLA itself calls.
+# These targets are the libraries that XLA itself calls.
 LIBRARY_TARGET = re.compile(
     r"__cublas\$(?:gemm|lt\$matmul(?:\$f8)?|triangularSolve)|__onednn\$(?:matmul|softmax|layernorm|convolution)"
     r"|__cudnn\$(?:conv(?:Forward|BackwardInput|BackwardFilter|BiasActivationForward)|fmhaSoftmax(?:Backward)?|norm)"
     r"|__cub\$DeviceRadixSort|Sharding|SPMDFullToShardShape|SPMDShardToFullShape|xla\.sdy\.FuncResultSharding"
     r"|annotate_device_placement|AllocateBuffer|ConcatBitcast|Cholesky|TopK|GetRngSeed|PadToStatic|SliceToDynamic"
 )
-# These say nothing about anyone's data.
+# These constants say nothing about anyone's data.
 PLAIN_LITERALS = _words("0 -0 1 -1 inf -inf nan true false")
 VERSION = re.compile(r"\d{1,4}(?:\.\d{1,4}){1,3}")

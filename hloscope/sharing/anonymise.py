@@ -25,9 +25,9 @@ from hloscope.sharing import allowed
 _PART = re.compile(r"[^/();]+")
 _WIDE_TYPES = ("f32", "f64", "s32", "s64", "u32", "u64")
 _FIRST_STAND_IN = 2
-"""The compiler simplifies arithmetic with 0 and 1."""
+"""Stand-ins for constants start here, since the compiler simplifies arithmetic with 0 and 1."""
 _NARROW_STAND_INS = 5
-"""2 to 6 fit even a signed 4-bit integer."""
+"""Narrow types get stand-ins from 2 to 6, which fit even a signed 4-bit integer."""
 _LISTED_NAME = re.compile(r"[^\s,{}%]+")
 # mesh['data'=2,'model'=2]
 _MESH_AXIS = re.compile(r"'[^']*'")
@@ -36,9 +36,8 @@ _MESH_AXIS = re.compile(r"'[^']*'")
 class Anonymiser:
     def __init__(self) -> None:
         self.names: dict[str, dict[str, str]] = {}
-        """By kind: each real name with its stand-in."""
+        """This maps each real name to its stand-in, under the kind of thing that it names."""
         self.dropped: set[str] = set()
-        """Keys of the attributes that were left out."""
         self._op_name, self._shape = cache(self._op_name), cache(self._shape)  # type: ignore[method-assign]
 
     def dump(self, dump: Dump, framework: str | None) -> Dump:
@@ -50,7 +49,10 @@ class Anonymiser:
         return Dump("", name, 0, dump.backend, before, after, assignment, ranges)
 
     def _alias(self, kind: str, real: str, prefix: str) -> str:
-        """Letters, since the rules take trailing digits for a framework's own counter."""
+        """Returns a name's stand-in.
+
+        It is spelled in letters, since trailing digits would pass for a framework's own counter.
+        """
         known = self.names.setdefault(kind, {})
         if real not in known:
             number, letters = len(known), ""
@@ -150,7 +152,7 @@ class Anonymiser:
         return kept
 
     def _attribute(self, key: str, value: str) -> str | None:
-        """None if it must be dropped."""
+        """Returns a value that is safe to share, or None if the attribute must be dropped."""
         if key == "control-predecessors":
             return "{" + ", ".join(map(self._instruction_name, _LISTED_NAME.findall(value))) + "}"
         if key in allowed.CALLEE_KEYS:
@@ -197,7 +199,7 @@ def _dimension_sizes(module: Module) -> set[str]:
 
 
 def _is_plain(value: str) -> bool:
-    """Only numbers, punctuation and XLA's own words."""
+    """Tells whether a value holds only numbers, punctuation and XLA's own words."""
     has_plain_characters = re.fullmatch(r"[\w ,.:=<>(){}\[\]-]*", value, re.ASCII) is not None
     return has_plain_characters and allowed.VALUE_WORDS.issuperset(re.findall("[A-Za-z]+", value))
 

@@ -31,13 +31,11 @@ FORMAT = 1
 @dataclass(frozen=True)
 class SharedDump:
     files: dict[str, str]
-    """The text of each, by its path in the bundle."""
+    """This holds the text of each file, by its path in the bundle."""
     explanation: Explanation
-    """Read back from `files`, so whatever is made from it can reveal no more than they do."""
+    """The explanation is read back from `files`, so whatever is made from it can reveal no more than they do."""
     real_names: str
-    """JSON."""
     backend: str | None
-    """The original's."""
     notes: tuple[str, ...]
 
 
@@ -70,7 +68,7 @@ def anonymised(original: Explanation) -> SharedDump:
 
 
 def versions_of(original: Explanation) -> dict[str, str]:
-    """Numbers only, since a local version's suffix can name a company or a branch."""
+    """Returns the versions as bare numbers, since a local version's suffix can name a company or a branch."""
     known = {}
     for name in ("jax", "tensorflow", "python"):
         if found := VERSION.match(original.record.versions.get(name, "")):
@@ -126,7 +124,7 @@ def _zipped(files: dict[str, str]) -> bytes:
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
         for name, text in files.items():
-            member = zipfile.ZipInfo(name)  # with no date
+            member = zipfile.ZipInfo(name)  # this leaves out the date
             member.external_attr = 0o644 << 16
             archive.writestr(member, text, zipfile.ZIP_DEFLATED)
     return data.getvalue()

@@ -20,7 +20,7 @@ from hloscope.parse.shapes import parse_shape
 from hloscope.sharing.allowed import CALLEE_KEYS
 
 Body = list[Instruction]
-"""Operands come first, and the root last."""
+"""In a body, operands come before their readers, and the root comes last."""
 _DROPPED_KEYS = ("sharding", "control-predecessors", "backend_config")
 _MAX_INLINING = 100
 """Deeper calls stay calls, which keeps inlining within Python's recursion limit."""
@@ -30,7 +30,7 @@ _MAX_INLINING = 100
 class Program:
     name: str
     bodies: Mapping[str, Body]
-    """Callees first."""
+    """Callees come before their callers."""
     entry: str
     attributes: Attributes = AttributeText()
 
@@ -45,7 +45,7 @@ class Program:
         return module_text(Module(self.name, self.attributes, computations, self.entry, {}))
 
     def with_bodies(self, changed: Mapping[str, Body], entry: str | None = None) -> Program:
-        """Tidied: without what no result needs."""
+        """Returns the program with these bodies changed, and without whatever no result then needs."""
         program = _without_dead_code(Program(self.name, {**self.bodies, **changed}, entry or self.entry))
         while (narrower := _without_dead_code(_narrowed(program))).size < program.size:
             program = narrower
@@ -79,7 +79,7 @@ def zeros_like(instruction: Instruction) -> Body:
 
 
 def called_by(instruction: Instruction) -> tuple[str, ...]:
-    """Unlike `Instruction.callees`, also those that never get steps of their own, such as a scatter's."""
+    """Names every computation that an instruction calls, even one that gets no steps, such as a scatter's."""
     return _called_in(instruction.attributes)
 
 
@@ -90,7 +90,10 @@ def _called_in(attributes: Attributes) -> tuple[str, ...]:
 
 
 def from_module(module: Module) -> Program:
-    """For an anonymised module. Calls are inlined, hidden tuple elements are spelled out, and sharding is dropped."""
+    """Makes a program from an anonymised module.
+
+    Calls are inlined, hidden tuple elements are spelled out, and sharding is dropped.
+    """
     check_inlined_size(module)
     numbers = itertools.count()
     bodies = {}
@@ -145,7 +148,7 @@ def _inline(
 
 
 def bypassed(body: Body, stand_ins: Mapping[str, str]) -> Body:
-    """Readers of each key read its value instead."""
+    """Removes the instructions that have a stand-in, and makes their readers read that instead."""
 
     def final(name: str) -> str:
         while name in stand_ins:
@@ -184,7 +187,7 @@ def _needed(body: Body, *, keep_parameters: bool) -> Body:
 
 
 def _simplified(body: Body) -> Body:
-    """Without what only renames a value, and with each constant and tuple element once."""
+    """Drops the ops that only rename a value, and keeps each constant and tuple element once."""
     by_name = {instruction.name: instruction for instruction in body}
     stand_ins: dict[str, str] = {}
     first: dict[object, str] = {}
@@ -203,7 +206,7 @@ def _simplified(body: Body) -> Body:
 
 
 def _renamed_value(instruction: Instruction, operand: Instruction) -> str | None:
-    """The value that the instruction merely hands on, if it does."""
+    """Returns the value that the instruction merely hands on, if it does."""
     if instruction.opcode == "get-tuple-element" and operand.opcode == "tuple":
         return operand.operands[instruction.tuple_index]
     if operand.shape.text != instruction.shape.text:
@@ -225,7 +228,6 @@ def _narrowed(program: Program) -> Program:
 
 
 def _without_unread_results(bodies: Mapping[str, Body], entry: str, name: str) -> dict[str, Body]:
-    """The bodies that change."""
     conditional = next(instruction for instruction in bodies[entry] if instruction.name == name)
     branches, read = conditional.callees(), _read_elements(bodies[entry], conditional)
     if not read or any(bodies[branch][-1].opcode != "tuple" for branch in branches):
@@ -239,7 +241,6 @@ def _without_unread_results(bodies: Mapping[str, Body], entry: str, name: str) -
 
 
 def _without_unread_operands(bodies: Mapping[str, Body], entry: str, name: str) -> dict[str, Body]:
-    """The bodies that change."""
     body = bodies[entry]
     names = [instruction.name for instruction in body]
     position = names.index(name)
@@ -263,7 +264,7 @@ def _part_of_tuple(name: str, body: Body, whole: Instruction, kept: Iterable[int
 
 
 def _read_elements(body: Body, whole: Instruction) -> list[int] | None:
-    """None if the tuple is also used whole."""
+    """Returns the positions of a tuple's elements that the body reads, or None if the tuple is also used whole."""
     readers = [instruction for instruction in body if whole.name in instruction.operands]
     if not whole.shape.is_tuple or body[-1].name == whole.name or any(r.opcode != "get-tuple-element" for r in readers):
         return None

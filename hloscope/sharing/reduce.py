@@ -15,20 +15,20 @@ from hloscope.model.hlo import Instruction
 from hloscope.sharing.program import Body, Program, bypassed, make, tuple_of, zeros_like
 
 MOST = 0.5
-"""The share of the peak that the cause must hold."""
+"""The cause must hold this share of a reproducer's peak."""
 _SMALL_ENOUGH = 40
 """This many instructions fit on a screen, and each further cut costs a compilation."""
 _MAX_GROWTH = 4
 """Once a slice shows the cause, a starting point more than this many times larger is not worth the time to shrink."""
-# Not get-tuple-element: an element of a tuple that is not kept becomes a parameter itself, rather than the whole tuple.
+# get-tuple-element is left out, so that one element of a tuple becomes a parameter, rather than the whole tuple.
 _GLUE = frozenset({"tuple", "constant", "broadcast", "reshape", "convert", "transpose", "copy", "iota"})
 
 Trial = Callable[[Program], float]
-"""Compiles a program, and returns the cause's share of its peak: 0 if the cause is gone or it does not compile."""
+"""A trial compiles a program and returns the cause's share of its peak, or 0 if it is gone or compiling fails."""
 
 
 class OutOfTimeError(Exception):
-    """Raised by a trial to end the search."""
+    """A trial raises this to end the search."""
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Reduction:
 
 
 def slices(program: Program, explanation: Explanation) -> Iterator[Program]:
-    """Starting points, smallest first: the culprit alone, with what lies between its parts, and the whole program."""
+    """Yields starting points, smallest first: the culprit, that with what lies between its parts, and everything."""
     program = _without_custom_calls(program)
     names = _culprit_names(explanation)
     # A culprit inside a loop or a branch is lifted out, unless that construct is the culprit.
@@ -70,7 +70,12 @@ def reduce_program(starts: Iterator[Program], trial: Trial) -> Reduction:
 
 
 def _shrink(best: Reduction, trial: Trial) -> bool:
-    """One round of every kind of cut. Returns whether any was kept."""
+    """Tries every kind of cut once, and returns whether any was kept.
+
+    Each kind is tried on half of its candidates at a time, then on quarters, and so on down to single ones. Of eight
+    results, it drops 1 to 4, then 5 to 8, then pairs of those that are left. A cut is kept if the program gets smaller
+    and the compiler still shows the cause.
+    """
     size, share = best.program.size, best.share
     for candidates, cut in _CUTS:
         count = len(candidates(best.program))
@@ -87,7 +92,10 @@ def _shrink(best: Reduction, trial: Trial) -> bool:
 
 
 def _culprit_names(explanation: Explanation) -> set[str]:
-    """Op names survive optimisation. A conditional or loop comes with the backward one that reads its results."""
+    """Returns the culprit's op names, which survive optimisation.
+
+    A conditional or a loop comes with the backward one that reads its results.
+    """
     suspect = explanation.diagnosis.suspects[0]
     schedule = explanation.timeline.schedule
     named = [*suspect.instructions, *explanation.attribution.producers(suspect.buffers)]
@@ -133,7 +141,7 @@ def _slice(body: Body, core: set[str]) -> Body:
 
 
 def _without_custom_calls(program: Program) -> Program:
-    """Their kernels are not at hand. Their results become parameters in the entry, and zeros elsewhere."""
+    """Replaces custom calls, whose kernels are not at hand, with parameters in the entry and with zeros elsewhere."""
     bodies: dict[str, Body] = {}
     for name, body in program.bodies.items():
         bodies[name] = []
@@ -176,7 +184,7 @@ def _make_parameters(program: Program, chosen: set[str]) -> Program:
 
 
 def _stand_ins(program: Program) -> dict[str, str]:
-    """For each op, an operand of its own shape. For a parameter, an earlier one."""
+    """Maps each op to an operand of its own shape, and each of the entry's parameters to an earlier one."""
     found = {}
     for name, body in program.bodies.items():
         shapes = {instruction.name: instruction.shape.text for instruction in body}

@@ -22,13 +22,12 @@ Progress = Callable[[str], None]
 class Reproducer:
     program: Program | None
     description: str
-    """For the issue text."""
     notes: tuple[str, ...] = ()
     is_confirmed: bool = False
 
 
 def reduced_program(shared: Explanation, seconds: float, progress: Progress) -> Reproducer:
-    """The smallest program found within `seconds` that shows the first finding's cause."""
+    """Returns the smallest program found within `seconds` that shows the first finding's cause."""
     if shared.dump.unoptimised is None or not shared.findings:
         return whole_program(
             shared, "There is no finding to reduce the program to, so the reproducer is the whole program."

@@ -88,3 +88,14 @@ def test_trials_compare_prediction_and_outcome():
 def test_an_unknown_option_is_skipped_and_reported(monkeypatch):
     monkeypatch.setattr(trials, "_OPTIONS", [("novel", None, "xla_no_such_option", True, trials.Trial.SCHEDULER)])
     assert "does not take this option" in hloscope.trials(jnp.sin, jnp.ones(4)).status.iloc[-1]
+
+
+def test_an_unknown_card_ranks_levers_as_a_known_one_and_shows_no_times(copy_of):
+    folder = copy_of("gpu_cond_residuals")
+    for spec in folder.glob("*.pbtxt"):
+        spec.unlink()
+    answer = hloscope.fit(folder, budget="1GiB")
+    assert (answer.device, answer.step_seconds, [lever.lever for lever in answer.plan]) == (None, None, ["recompute"])
+    assert {(lever.added_seconds, lever.cost) for lever in answer.levers if not lever.changes_results} == {
+        (None, "time not estimated")
+    }

@@ -9,6 +9,8 @@ import lzma
 import os
 import random
 import shutil
+import subprocess
+import sys
 import tarfile
 import textwrap
 import threading
@@ -302,3 +304,10 @@ def test_a_corrupt_file_gives_the_right_figures_or_a_clear_error(copy_of, name):
                 assert (analysis.allocated_bytes, analysis.peak_bytes) == (whole.allocated_bytes, whole.peak_bytes)
         file.write_bytes(data)
     assert refusals > 30
+
+
+def test_no_room_for_a_temporary_copy_is_told_from_a_damaged_archive(tmp_path):
+    archive = shutil.make_archive(tmp_path / "dump", "zip", SAMPLES / NAME)
+    limited = "import resource as r, hloscope.cli.main as m; r.setrlimit(r.RLIMIT_FSIZE, (999, 999)); m.entry()"
+    done = subprocess.run([sys.executable, "-B", "-c", limited, "explain", archive], capture_output=True, text=True)
+    assert done.returncode == 2 and "set TMPDIR" in done.stderr

@@ -7,6 +7,7 @@ from samples import SAMPLES, file_of, having, make_hostile
 
 import hloscope
 from hloscope.analysis.pictures.layer_groups import layer_groups
+from hloscope.model.units import parse_size
 
 
 def texts(svg):
@@ -17,7 +18,14 @@ def texts(svg):
 def test_every_sample_is_drawn_within_the_node_limit(cli, tmp_path, name):
     assert cli("graph", SAMPLES / name, "-o", tmp_path / "peak.svg").status == 0
     assert 1 <= (tmp_path / "peak.svg").read_text().count('class="node"') <= 60
-    assert cli("timeline", SAMPLES / name, "-o", tmp_path / "t.png").status == 0
+    analysis = hloscope.load(SAMPLES / name)
+    axes = analysis.plot().axes[0]
+    top = max(patch.get_data().values.max() for patch in axes.patches if hasattr(patch, "get_data"))
+    assert top * parse_size("1" + axes.get_ylabel()[-4:-1]) == pytest.approx(analysis.peak_bytes)
+
+
+def test_a_timeline_is_written_as_an_image(cli, tmp_path):
+    assert cli("timeline", SAMPLES / "gpu_cond_residuals", "-o", tmp_path / "t.png").status == 0
     assert (tmp_path / "t.png").read_bytes().startswith(b"\x89PNG")
 
 

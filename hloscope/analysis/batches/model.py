@@ -2,6 +2,9 @@
 
 The total cannot be extrapolated, since the peak moves as the batch grows. So each buffer gets a power of the batch
 size, and the largest dump's timeline is replayed with the sizes that follow.
+
+For example, a buffer of 1 MiB at batch 2 and 4 MiB at batch 4 has the power 2, and is taken for 16 MiB at batch 8. A
+weight has the power 0. Packing loss is assumed to stay the same share of the heap.
 """
 
 from __future__ import annotations
@@ -17,15 +20,15 @@ from hloscope.memory.spans import Span, series
 from hloscope.model.errors import HloscopeError
 
 MAX_BATCH = 1 << 40
-"""Where the search stops: a need that still fits here does not grow with the batch."""
+"""The search stops at this batch size, since a need that still fits here does not grow with the batch."""
 _POWERS = (1, 0, 2)
-"""How a buffer's size may follow the batch size, the likeliest first."""
+"""A buffer's size may follow one of these powers of the batch size. The likeliest comes first."""
 _LANDMARK_OPCODES = ("dot", "convolution", "reduce", "while", "conditional")
-"""A program has as many of these at any batch size."""
+"""A program has as many ops of these kinds at any batch size."""
 
 
 def batch_sizes(explanations: Sequence[Explanation]) -> list[int]:
-    """The one dimension of the arguments that differs between the dumps."""
+    """Returns the one dimension of the arguments that differs between the dumps."""
     first = explanations[0]
     for other in explanations[1:]:
         if other.dump.backend != first.dump.backend:
@@ -86,7 +89,7 @@ class BatchModel:
         return sum(room.values()) + int(max(series(spans, len(timeline.live_bytes))) * (1 + self._packing))
 
     def largest_batch(self, budget_bytes: int) -> int:
-        """0 if not even one example fits."""
+        """Bisects for the largest batch whose need is within the budget. It is 0 if not even one example fits."""
         low, high = 0, self._batch
         while high < MAX_BATCH and self.need_bytes(high) <= budget_bytes:
             low, high = high, 2 * high

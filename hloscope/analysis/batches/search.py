@@ -18,11 +18,11 @@ _MOST_MISSES = 2
 @dataclass
 class _Bounds:
     fitting: int
-    """The largest batch that is known to fit, or 0."""
+    """This is the largest batch that is known to fit, or 0."""
     too_large: int
-    """The smallest batch that is known not to fit, or MAX_BATCH."""
+    """This is the smallest batch that is known not to fit, or MAX_BATCH."""
     misses: int = 0
-    """How often the model's estimate lay outside the bounds."""
+    """This counts how often the model's estimate lay outside the bounds."""
 
     @property
     def is_settled(self) -> bool:
@@ -35,7 +35,10 @@ class _Bounds:
             self.too_large = batch
 
     def next_batch(self, estimate: int) -> int:
-        """The estimate while the model is trusted. After that, doubling until a batch is too large, then halving."""
+        """Follows the estimate while the model is trusted.
+
+        After that, it doubles until a batch is too large, and then halves.
+        """
         if not self.fitting <= estimate < self.too_large:
             self.misses += 1
         if self.misses <= _MOST_MISSES:

@@ -20,7 +20,7 @@ _MOST = 0.5
 _WORTH_SHRINKING = 0.1
 """A program that takes this share of a full pool could still be made to fit."""
 _WORTH_DONATING = 0.2
-"""The share of the plan that donation must be able to save."""
+"""Donation is advised only if it could save this share of the plan."""
 
 _SHRINK = {
     "parameter": (
@@ -96,7 +96,7 @@ _RUN = "put `{logging}hloscope run --` before your Python command"
 
 
 def split_of(incident: Incident) -> str:
-    """A sentence with the parts of the plan that the log gives, if it gives two or more."""
+    """Returns a sentence with the parts of the plan that the log gives, if it gives two or more."""
     parts = _parts(incident)
     if len(parts) < 2:
         return ""
@@ -107,7 +107,7 @@ def split_of(incident: Incident) -> str:
 
 
 def _parts(incident: Incident) -> dict[str, int]:
-    """Largest first."""
+    """Returns the parts of the plan that the log states, largest first."""
     given = {name: incident.sizes[name] for name in _PARTS if name in incident.sizes}
     return dict(sorted(given.items(), key=lambda part: -part[1]))
 

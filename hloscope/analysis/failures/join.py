@@ -17,7 +17,7 @@ from hloscope.model.log import Incident
 class JoinedLog:
     failures: tuple[Failure, ...]
     notes: tuple[str, ...]
-    """How each module was found, or why none was."""
+    """The notes say how each module was found, or why none was."""
     last_failed: tuple[ModuleFiles, Explanation] | None
 
 

@@ -14,7 +14,7 @@ _NEARLY_FULL = 0.95
 _SAME_SIZE = 0.05
 """Two totals this near each other are taken for the same arrays."""
 _LARGE_BYTES = GIB
-"""Where the pool's size is unknown: less than this fits any accelerator that is not nearly full."""
+"""Where the pool's size is unknown, less than this is taken to fit any accelerator that is not nearly full."""
 _TINY_PLAN_BYTES = 512 * MIB
 """A whole plan of this size fits the smallest card with room to spare."""
 _LARGE_PLAN_BYTES = 4 * GIB
@@ -22,7 +22,7 @@ _LARGE_PLAN_BYTES = 4 * GIB
 _BEYOND_MOST_DEVICES_BYTES = 80 * GIB
 """One request above this exceeds most cards, and takes most of the pool on the rest."""
 BEYOND_ANY_DEVICE_BYTES = 300 * GIB
-"""The largest accelerators have a little less."""
+"""The largest accelerators have a little less memory than this."""
 # A TPU's error gives what is free, but not the capacity. A request is too large by itself if it would fill a small
 # TPU, and is far from fitting this one.
 _SMALL_TPU_BYTES, _FAR_ABOVE_FREE = 16 * GIB, 4
@@ -41,7 +41,7 @@ _SPACE_NAMES = {"": "memory", "host": "host memory", "hbm": "HBM", "vmem": "VMEM
 _TOO_LARGE, _FULL = "program_too_large", "device_already_full"
 
 Verdict = tuple[str, str]
-"""Its name, and the evidence for it."""
+"""A verdict is a name and the evidence for it."""
 
 
 def verdict_of(incident: Incident) -> Verdict:
@@ -142,7 +142,7 @@ def _free_bytes(incident: Incident, requested: int, in_use: int) -> int | None:
 
 
 def _could_not_grow(incident: Incident) -> bool:
-    """The limit left room for the request, so the driver must have refused it."""
+    """Tells whether the pool's limit left room for the request, in which case the driver must have refused it."""
     sizes = incident.sizes
     return "pool" in sizes and sizes["limit"] - sizes["pool"] >= (incident.requested_bytes or sizes["limit"])
 
@@ -166,7 +166,7 @@ def _full_pool_evidence(incident: Incident, in_use: int) -> str:
 
 
 def _warned_bytes(incident: Incident) -> int:
-    """What the compiler expected the program to need, or 0 if no warning seems to be about it."""
+    """Returns what the compiler expected the program to need, or 0 if no warning seems to be about it."""
     warned = incident.sizes.get("reduced_to") or incident.sizes.get("arguments_and_results")
     if not warned or "tensor" in incident.marks or incident.space != "device":
         return 0

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _Result = TypeVar("_Result")
 _WORTH_A_PROCESS_BYTES = MIB
-"""Of unoptimised HLO. A smaller module is estimated in about the time that a process takes to start and answer."""
+"""With less unoptimised HLO than this, the estimate takes no longer than a second process takes to start and answer."""
 
 
 class Study(NamedTuple):

@@ -17,13 +17,13 @@ if TYPE_CHECKING:
     from hloscope.model.log import Incident
 
 _MODULES_IN_AN_ERROR = 12
-"""Enough to choose from, where eager code leaves thousands."""
+"""An error lists this many modules to choose from, since eager code leaves thousands."""
 _ALIGNMENT_BYTES = 256
 """The allocator rounds a request up to a multiple of this."""
 _RESERVED_SHARE = 0.05
 """A TPU's compiler adds what it reserves to the sum that it states."""
 _HEADER_BYTES = 1 << 20
-"""Holds a module's first line, which lists its arguments, without reading the whole file."""
+"""This much of a file holds a module's first line, which lists its arguments."""
 # f32[128,1024]
 _ARRAY = re.compile(r"\b[a-z]\w{1,12}\[(?:\d{1,12}(?:,\d{1,12}){0,30})?\]", re.ASCII)
 
@@ -39,7 +39,7 @@ def listing(modules: Sequence[ModuleFiles], most: int) -> str:
 
 
 def matching(modules: Sequence[ModuleFiles], wanted: str | int) -> list[ModuleFiles]:
-    """By id, else by whole name, else by a part of the name."""
+    """Finds modules by id, else by whole name, else by a part of the name."""
     text = str(wanted)
     found = _first_matches(
         modules,
@@ -56,7 +56,7 @@ def matching(modules: Sequence[ModuleFiles], wanted: str | int) -> list[ModuleFi
 
 
 def _first_matches(modules: Sequence[ModuleFiles], *tests: Callable[[ModuleFiles], bool]) -> list[ModuleFiles]:
-    """The modules that pass the first test that any passes."""
+    """Returns the modules that pass the first test that any passes."""
     for test in tests:
         if found := list(filter(test, modules)):
             return found
@@ -64,7 +64,7 @@ def _first_matches(modules: Sequence[ModuleFiles], *tests: Callable[[ModuleFiles
 
 
 def failed_module(modules: Sequence[ModuleFiles], incident: Incident) -> tuple[ModuleFiles | None, str]:
-    """The module that a failure belongs to, and a sentence on how that is known."""
+    """Returns the module that a failure belongs to, and a sentence on how that is known."""
     named = _named(modules, incident.module) if incident.module else []
     if incident.module and not named:
         return None, f"The dump has no module named {short_module_name(incident.module)}. Is it from the same run?"
@@ -107,7 +107,7 @@ def _asks_for(module: ModuleFiles, incident: Incident) -> bool:
 
 
 def skim_allocated_bytes(module: ModuleFiles) -> int | None:
-    """From the allocations' headings alone, unchecked."""
+    """Adds up the allocations from their headings alone, without checking the file."""
     return sum(_skim_allocations(module)) if ASSIGNMENT in module.files else None
 
 
@@ -120,7 +120,7 @@ def _skim_allocations(module: ModuleFiles) -> list[int]:
 
 
 def largest(modules: Sequence[ModuleFiles]) -> ModuleFiles:
-    """By allocated bytes, skimmed from the headings.
+    """Picks the module that allocates most, going by the headings of its allocations.
 
     A module with no assignment counts with its arguments and outputs: the one that matters is the likeliest to have
     come from the cache, or to have failed in compiling.

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from hloscope.analysis.explanation import Explanation
 
 _MODULES_IN_A_NOTE = 3
-"""More would not fit on a line or two."""
+"""More modules than this would not fit a note of a line or two."""
 
 
 class Choice(NamedTuple):
@@ -25,7 +25,7 @@ class Choice(NamedTuple):
     files: ModuleFiles
     notes: tuple[str, ...] = ()
     siblings: tuple[str, ...] = ()
-    """The names of the modules that the same process compiled."""
+    """These are the names of the modules that the same process compiled."""
 
 
 def explain_path(path: str | os.PathLike[str]) -> Explanation:

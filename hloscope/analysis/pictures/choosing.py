@@ -73,7 +73,7 @@ class _Builder:
             if CAUSES[suspect.cause].blames_construct
             for instruction in suspect.instructions
         }
-        # What the step reads or writes.
+        # The step reads or writes these buffers.
         self._touched = set(timeline.flow.inputs.get(step, ())) | {b for b in self._live if b.start == step}
         self.picture = Picture(step, timeline.live_bytes[step], step == timeline.peak_step)
 
@@ -88,7 +88,10 @@ class _Builder:
         return self.picture
 
     def _chosen_conditionals(self) -> list[Instruction]:
-        """In schedule order. Culprits are preferred at the peak, and elsewhere those around the step."""
+        """Picks the conditionals to draw, in schedule order.
+
+        At the peak it prefers culprits, and elsewhere those around the step.
+        """
         around = [region.owner for region in self._schedule.enclosing(self._focus)] + [self._focus]
         culprits = [self._schedule.instructions.get(name) for name in self._culprits]
         owners = culprits + around if self.picture.is_peak else around + culprits
@@ -138,7 +141,7 @@ class _Builder:
                 frame.folded_bytes += box.size_bytes
 
     def _priority(self, box: Box) -> int:
-        """By size, except that at a step the user chose, what that step reads and writes comes first."""
+        """Ranks a box by its size. At a step that the user chose, what that step reads and writes comes first."""
         if self.picture.is_peak or self._touched.isdisjoint(box.buffers) or box.buffers[0].value.shape.is_tuple:
             return box.size_bytes
         return box.size_bytes + self.picture.live_bytes
@@ -166,7 +169,7 @@ class _Builder:
         return list(groups.values())
 
     def _group_of(self, buffer: Buffer, origin: Source | str, singles: set[Buffer]) -> object:
-        """What buffers of one kind, shape and finding must also have in common to share a box."""
+        """Returns what buffers of one kind, shape and finding must also have in common to share a box."""
         if buffer in self._results:
             return self._results[buffer]
         if buffer in singles:

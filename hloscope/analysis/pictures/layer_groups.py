@@ -9,11 +9,20 @@ from hloscope.memory.flow import Buffer
 from hloscope.model.roles import LayerPath
 
 _MOSTLY = 0.5
-"""Of the bytes. A larger group says little, so it is split into its parts. With less in layers, nothing is grouped."""
+"""A group with more than this share of the bytes says little, so it is split.
+
+With less in layers, nothing is grouped.
+"""
 
 
 def layer_groups(paths: Mapping[Buffer, LayerPath], sizes: Mapping[Buffer, int]) -> dict[Buffer, str]:
-    """The title of each buffer's group. Layers that differ only in their numbers, as a model's blocks do, share one."""
+    """Returns the title of each buffer's group.
+
+    Layers that differ only in their numbers, as a model's blocks do, share one.
+
+    The tree is cut from the top, and a group is split again while it holds most of the bytes. So "GPT" is split into
+    "GPT/layer_*" and "GPT/head", and the first of these into "GPT/layer_*/attention" and "GPT/layer_*/mlp".
+    """
     layered = [buffer for buffer, path in paths.items() if path]
     most_bytes = _MOSTLY * sum(sizes.values())
     if sum(sizes[buffer] for buffer in layered) < most_bytes:
@@ -39,7 +48,10 @@ def _unnumbered(name: str) -> str:
 
 
 def _title(members: set[LayerPath], depth: int) -> str:
-    """Such as "GPT/layer_*/attention (8 layers)". What a split group holds outside its parts is its "own"."""
+    """Makes a title such as "GPT/layer_*/attention (8 layers)".
+
+    What a split group holds outside its parts is its "own".
+    """
     levels = [set(names) for names in zip(*members, strict=True)]
     path = "/".join(_unnumbered(min(names)) if len(names) > 1 else min(names) for names in levels)
     title = f"{path} ({len(members)} layers)" if len(members) > 1 else path

@@ -1,4 +1,4 @@
-"""The parts of a diagram, which `picture` chooses and Graphviz lays out."""
+"""The parts of a diagram, which choosing.py picks and Graphviz lays out."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from hloscope.model.hlo import Source
 
 @dataclass(eq=False)
 class Box:
-    """Like buffers."""
+    """A box stands for like buffers."""
 
     buffers: list[Buffer]
     size_bytes: int
@@ -18,7 +18,7 @@ class Box:
     source: Source | None
     finding: int | None
     layer: str
-    """The title of its group of layers. Empty for none."""
+    """This is the title of the box's group of layers, or empty if it is in none."""
 
 
 @dataclass(eq=False)
@@ -46,7 +46,7 @@ class Op:
 class Branch:
     label: str
     need_bytes: int
-    """The most that its own values take at one step."""
+    """This is the most that the branch's own values take at one step."""
     ops: list[tuple[str, int]]
     zero_fills: int
 
@@ -61,7 +61,7 @@ class Conditional:
 
 Node = Box | Op | Branch
 Edge = tuple[Node, Node, bool]
-"""Tail, head, and whether the buffer waits for a later step."""
+"""An edge has a tail and a head, and says whether the buffer waits for a later step."""
 
 
 @dataclass
@@ -75,4 +75,4 @@ class Picture:
     edges: list[Edge] = field(default_factory=list)
     inside: dict[Box | Op, Branch] = field(default_factory=dict)
     frames: dict[tuple[int | None, str], Frame] = field(default_factory=dict)
-    """By finding and group of layers. They add up to the live bytes."""
+    """There is a frame for each finding and group of layers. They add up to the live bytes."""

@@ -36,7 +36,6 @@ Job = tuple[ModuleFiles, Record | None]
 class Survey:
     rows: list[Row] = field(default_factory=list)
     modules: dict[str, ModuleFiles] = field(default_factory=dict)
-    """By path."""
     was_interrupted: bool = False
 
 

@@ -14,7 +14,7 @@ from hloscope.causes.known import recompiled as recompiled_cause
 from hloscope.frameworks.names import short_module_name
 
 _MANY_SHAPES = 3
-"""Two are usual: a full batch and the last one."""
+"""A function counts as recompiled from this many shapes on. Two are usual: a full batch and the last one."""
 
 
 class Row(NamedTuple):
@@ -29,18 +29,18 @@ class Row(NamedTuple):
     eager_kind: str | None = None
     verdict: str | None = None
     cause: str | None = None
-    """Of the first finding."""
+    """The cause, its bytes and its source are those of the largest finding."""
     cause_bytes: int | None = None
     source: str | None = None
     arguments: str | None = None
     is_helper: bool = False
-    """One of the framework's own single ops, which eager code compiles by the thousand."""
+    """A helper is one of the framework's own single ops, which eager code compiles by the thousand."""
     same_as: str | None = None
-    """The path of the identical module that was analysed instead."""
+    """This is the path of the identical module that was analysed instead."""
     best_cause: str | None = None
-    """Of the finding whose remedy saves most."""
+    """This is the cause whose remedy saves most."""
     target: str | None = None
-    """The absent device that the figures were planned for."""
+    """This names the absent device that the figures were planned for."""
     error: str | None = None
 
     @property
@@ -54,7 +54,7 @@ class Recompiled:
     module: str
     directories: tuple[str, ...]
     shapes: tuple[str, ...]
-    """For each compilation, the arguments that vary."""
+    """Each compilation has one entry, which lists the arguments that vary."""
     remedy: str
 
 
@@ -87,7 +87,7 @@ def summarise(explanation: Explanation) -> Row:
 
 
 def distinct(rows: Sequence[Row]) -> list[tuple[Row, int]]:
-    """Each analysed module with the number of its copies, itself included. Largest first."""
+    """Lists each analysed module, largest first, with the number of its copies, itself included."""
     copies = Counter(row.same_as or row.path for row in rows)
     own = (row for row in rows if row.same_as is None and row.error is None)
     return [(row, copies[row.path]) for row in sorted(own, key=lambda row: (-(row.allocated_bytes or 0), row.path))]
@@ -96,7 +96,7 @@ def distinct(rows: Sequence[Row]) -> list[tuple[Row, int]]:
 def totals(
     rows: Sequence[Row], key: Callable[[Row], str | None], size: Callable[[Row], int | None]
 ) -> list[tuple[str, int, int, int]]:
-    """Label, modules, their bytes together and the largest one's."""
+    """Groups the rows by `key`, and gives each group's label, count, total bytes and largest size."""
     groups: dict[str, list[int]] = {}
     for row in rows:
         if (label := key(row)) and (size_bytes := size(row)) is not None:
@@ -107,7 +107,10 @@ def totals(
 
 
 def recompiled(rows: Sequence[Row]) -> list[Recompiled]:
-    """Within one directory, which is one process. Hosts that recompile alike are told once."""
+    """Finds the functions that one process, which is one directory, compiled for many shapes.
+
+    Hosts that recompile alike are told once.
+    """
     signatures: dict[tuple[str, str, int], dict[tuple[str, ...], None]] = {}
     for row in rows:
         if row.module and row.arguments and not row.is_helper:

@@ -16,18 +16,21 @@ from hloscope.model.errors import HloscopeError, MissingDependencyError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 SCAN_GC_THRESHOLDS = (200_000, 10, 10)
-"""Rarer collections than Python's, since an analysis frees little. Unlike one analysis, a scan does leave garbage."""
+"""A scan collects garbage more rarely than Python would, since an analysis frees little.
+
+Unlike one analysis, a scan does leave garbage.
+"""
 _BATCHES_FOR_EACH_WORKER = 16
 """Modules differ much in size, and with many batches the workers still finish together."""
 _LARGEST_BATCH = 128
 """A worker that dies has its whole batch tried again, one module at a time."""
 _IN_FLIGHT_FOR_EACH_WORKER = 2
-"""One that runs and one that waits, so that no worker idles."""
+"""Each worker has one batch that runs and one that waits, so that it never idles."""
 _IN_FLIGHT_ELSEWHERE = 256
 """An executor does not tell its size. This fills a large cluster, and bounds the files that are held for sending."""
 _SECONDS_BETWEEN_LOOKS = 2
 _SECONDS_TO_CONNECT = 15
-"""Long enough for a busy scheduler, and short enough to report a mistyped address soon."""
+"""This is long enough for a busy scheduler, and short enough to report a mistyped address soon."""
 
 
 class NoWorkersError(HloscopeError):
@@ -75,7 +78,10 @@ class Workers:
     def map(
         self, function: Callable[[list[Item]], list[Result]], items: Sequence[Item], prepare: Callable[[Item], Item]
     ) -> Iterator[tuple[int, Result | str]]:
-        """Each item's position and result, as they finish. An item that kills its worker gets the reason instead."""
+        """Yields each item's position and result, as they finish.
+
+        An item that kills its worker gets the reason instead.
+        """
         size = max(min(len(items) // (_BATCHES_FOR_EACH_WORKER * self._count), _LARGEST_BATCH), 1)
         batches = [range(at, min(at + size, len(items))) for at in range(0, len(items), size)]
         if not self.is_elsewhere and (self._count == 1 or len(items) < 2):

@@ -2,6 +2,9 @@
 
 One failure is often printed several times: by the allocator, by the runtime, in the traceback, and for each device.
 Printings whose sizes agree within their rounding are one failure.
+
+For example, "trying to allocate 1.74GiB" from the allocator and "allocate 1866481664 bytes" in the exception are one
+failure, which keeps the exact size.
 """
 
 from __future__ import annotations
@@ -14,20 +17,20 @@ from hloscope.model.log import Hint, Incident
 # These bound the time and memory that an endless log takes. XLA itself lists 15 or 20 buffers.
 MAX_FAILURES, MAX_ENTRIES = 1000, 200
 _RECENT_FAILURES = 50
-"""How many failures back a new printing is compared, since devices and workers print in turns."""
+"""A new printing is compared with this many failures before it, since devices and workers print in turns."""
 # How far apart the parts of one message lie at most, in characters without whitespace.
 SAME_MESSAGE = 3000
 SAME_ERROR_LINE = 600
-"""From a failure to the name of its module, or to the autotuning error that it caused."""
+"""The name of a failure's module, or the autotuning error that it caused, follows within this distance."""
 NEXT_LINE = 200
 _SAME_AUTOTUNING_ERROR = 300_000
-"""It prints HLO in between."""
+"""An autotuning error can be this long, since it prints HLO before the failed allocation."""
 _REPEATING_MARKS = frozenset({"autotuning", "driver", "refused"})
-"""Within one run these fail again and again, for one size after another."""
+"""Within one run, failures with these marks come again and again, for one size after another."""
 _WARNED_SIZES = {"rematerialization": "reduced_to", "arguments_too_large": "arguments_and_results"}
 
 Size = tuple[int | None, int]
-"""Bytes, and how far the true size may be from them."""
+"""A size is a number of bytes, and how far the true size may be from it."""
 NO_SIZE: Size = (None, 0)
 
 
@@ -38,13 +41,13 @@ class Ledger:
         self.current: Incident | None = None
         self.position = 0
         self.seen: dict[str, int] = {}
-        """Where each kind of token was last."""
+        """This holds the position at which each kind of token was last seen."""
         self.frames: list[Source] = []
         self.before_printing: Callable[[], None] = lambda: None
         self.after_printing: Callable[[Incident], None] = lambda _: None
-        """For the readers: a printing ends the list before it, and takes up what was said of the pool."""
+        """The readers set these hooks. A printing ends the list before it, and takes up what was said of the pool."""
         self._repeating: dict[str, Incident] = {}
-        """This run's failure for each of the repeating marks."""
+        """This holds the current run's failure for each of the repeating marks."""
         self._last_raised: Size | None = None
 
     def hint(self, kind: str, size_bytes: int | None = None) -> None:
@@ -65,11 +68,11 @@ class Ledger:
 
     @property
     def incident(self) -> Incident:
-        """The current failure. Where a report's head is missing, it starts here."""
+        """Returns the current failure. Where a report's head is missing, it starts here."""
         return self.current or self.open()
 
     def open(self, size: Size = NO_SIZE, *marks: str, space: str = "") -> Incident:
-        """The failure that a new printing belongs to."""
+        """Returns the failure that a new printing belongs to."""
         self.before_printing()
         marks += self._marks_from_context(size)
         incident = self._known(size, marks, space) or self._new()

@@ -1,6 +1,9 @@
 """What a logger puts around a log's lines: JSON, or a start such as a time, a rank or a line number.
 
 No logger is known by name. A start is whatever neighbouring lines have in common, their digits aside.
+
+For example, "[rank 3] 12:01:07 Limit:" and "[rank 3] 12:01:08 InUse:" both have the start "[rank 0] 0:0:0 ", once each
+number is written as 0.
 """
 
 from __future__ import annotations
@@ -16,7 +19,7 @@ from os.path import commonprefix
 _JSON_LINE = re.compile(r'^[ \t]*(?:[\[,]? ?\{ ?"|"(?=[^\n\\]*\\)).*', re.M)
 _LONGEST_START = 200
 _STARTS_TRIED = 2
-"""Besides the start of all lines. Each costs one more reading of the text."""
+"""This many starts are tried besides the one that all lines share. Each costs one more reading of the text."""
 _SAMPLED_LINES = 2000
 _DIGITS, _BLANKS = re.compile(r"\d+"), re.compile(r"[ \t]+")
 _WHOLE_WORDS = re.compile(r".*[^\w*=]")
@@ -26,7 +29,7 @@ _NUMBERED_SHARE = 1 / 3
 
 
 def without_json(text: str) -> str:
-    """Line by line, so that a document of any length streams, and one that is cut still gives its start."""
+    """Decodes JSON line by line, so that a document of any length streams, and a cut one still gives its start."""
     return _JSON_LINE.sub(_decoded, text) if '"' in text else text
 
 
@@ -52,7 +55,7 @@ def _strings(value: object) -> Iterator[str]:
 
 
 def readings(text: str) -> Iterator[str]:
-    """The text as it is, and then without each start that its lines seem to have.
+    """Yields the text as it is, and then without each start that its lines seem to have.
 
     Lines that repeat a message have a common start too, so the caller keeps the reading that says most.
     """
@@ -80,7 +83,10 @@ def _common_start(forms: tuple[str, ...] | list[str]) -> str:
 
 
 def _without_start(lines: list[str], start: str) -> Iterator[str]:
-    """Only beside another line that has it: alone, it may be the digits that continue a wrapped number."""
+    """Removes the start from lines whose neighbour has it too.
+
+    Alone, it may be the digits that continue a wrapped number.
+    """
     parts = {"0": r"\d+", " ": r"(?:\s+|$)"}
     pattern = re.compile(r"\s*" + "".join(parts.get(letter) or re.escape(letter) for letter in start))
     found = [None, *map(pattern.match, lines), None]

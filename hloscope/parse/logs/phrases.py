@@ -1,4 +1,4 @@
-"""The phrases of XLA's and TensorFlow's memory errors, as patterns for squeezed text (see `log_text`).
+"""The phrases of XLA's and TensorFlow's memory errors, as patterns for squeezed text (see text.py).
 
 Each lies within one printed line, since anything may stand between two lines. Of two that start at one place, the
 earlier in the table counts.
@@ -9,12 +9,15 @@ from __future__ import annotations
 import re
 
 _DIGITS = r"\d{1,20}(?:\n\d{1,20})?"
-"""May be wrapped, so it is used only where a unit or a word shows the number's end."""
+"""These digits may be wrapped, so the pattern is used only where a unit or a word shows the number's end."""
 _NUMBER = rf"-?{_DIGITS}(?:\.\d{{1,6}}(?:\n\d{{1,6}})?)?"
 _SIZE = rf"({_NUMBER}(?:[KMGT](?:iB|B)?|[PE]iB|bytes|B))"
 _COUNT = rf"({_DIGITS})"
 _BARE = r"(\d{1,20})(?!\d|[-:.,/]\d)"
-"""A number that ends its line. If the newline was lost, it may have run into a date, and is then not read."""
+"""This matches a number that ends its line.
+
+If the newline was lost, it may have run into a date, and is then not read.
+"""
 _SHAPE = r"(\(?[a-z][\w\n]{1,12}\[[\d,<=\n]{0,200}\])"
 _HOST_ALLOCATOR = r"(?:[a-z_]{0,12}(host)_bfc|(?:mkl)?cpu)"
 
@@ -177,7 +180,7 @@ PHRASES = [
     for kind, pattern in (_REQUESTS | _DRIVER | _TPU | _PLAN | _POOL | _WARNINGS).items()
 ]
 CUT_FIGURE = re.compile(r"(?:(?:allocation:|allocate|Size:|Used|requirement)[\d.]*\s?|(?:Limit|InUse):[\d.]*)\Z")
-"""The text ends where a size is due, or in the middle of one."""
+"""This matches a text that ends where a size is due, or in the middle of one."""
 
 KEYWORDS = (
     "ofmemory", "OfMemory", "hostmemory", "OOM", "MEMORY", "ALLOC_FAILED", "ailedtoalloc", "aterializ", "Attemptingto",
@@ -194,13 +197,17 @@ CLIENTS = {
     "jax": ("jaxlib", "jax.errors", "JaxRuntimeError", "/jax/"),
     "tensorflow": ("ResourceExhaustedError", "[Op:", "OP_REQUIRES", "tensorflow/python"),
 }
-"""Words, not squeezed, that show what drives XLA. Where a log has several, the first in this table counts."""
+"""These words, which are not squeezed, show what drives XLA. Where a log has several, the first in this table counts.
+"""
 
 _PARTS = re.compile(r"(-?\d+)(?:\.(\d+))?([KMGTPE]?)")
 
 
 def rounded_size(text: str) -> tuple[int, int]:
-    """Bytes, and half the last printed digit. XLA's units are binary, with or without the "i"."""
+    """Returns a printed size in bytes, and half of its last digit's worth.
+
+    XLA's units are binary, with or without the "i".
+    """
     found = _PARTS.match(text)
     if found is None:
         return 0, 0
@@ -210,5 +217,5 @@ def rounded_size(text: str) -> tuple[int, int]:
 
 
 def size_bytes(*texts: str | None) -> int:
-    """Of the first that is there."""
+    """Reads the first of the texts that is there as a size."""
     return rounded_size(next(filter(None, texts), ""))[0]

@@ -7,7 +7,7 @@ from hloscope.parse.logs.ledger import MAX_ENTRIES, NEXT_LINE, SAME_MESSAGE, Led
 from hloscope.parse.logs.phrases import rounded_size, size_bytes
 
 _BAR_TO_ERROR = 300
-"""From the start of a bar to the error on the next line."""
+"""The error on the line after a bar lies within this distance of the bar's start."""
 
 
 class PoolReader:
@@ -16,9 +16,9 @@ class PoolReader:
         self._announced_bytes = 0
         self._limit = ""
         self._in_use = ""
-        """These two wait for the next line, which shows that their digits are whole."""
+        """The limit and the bytes in use wait for the next line, which shows that their digits are whole."""
         self._bar = ""
-        """One that waits for its error."""
+        """A bar waits here until its error comes."""
 
     def complete(self, incident: Incident) -> None:
         """Gives a failure, at each of its printings, what was said of the pool before it."""

@@ -16,7 +16,7 @@ _CHUNK_ROUNDING_BYTES = 255
 _LIBRARY_NEEDS_BYTES = 256 * MIB
 """cuDNN reports the free memory whenever it fails to start. With more than this, the cause lies elsewhere."""
 _NAME_TO_HEADLINE = 40
-"""From "Allocator (xla_gpu_host_bfc)" to "ran out of memory"."""
+"""The words "ran out of memory" follow "Allocator (xla_gpu_host_bfc)" within this distance."""
 _TF_WIDTHS = {"float": 4, "double": 8, "half": 2, "bool": 1}
 
 
@@ -68,7 +68,7 @@ class RequestReader:
         self._request((whole_bytes, 0), "tensor").buffers = [LogBuffer(whole_bytes, f"{dtype}[{dimensions}]")]
 
     def on_sizeless(self) -> None:
-        """Nothing tells it from the failure before, so it is taken for another printing of that."""
+        """Nothing tells a failure without a size from the one before, so it is taken for another printing of that."""
         if self._log.current is None:
             self._log.open()
 

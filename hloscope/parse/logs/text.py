@@ -1,8 +1,9 @@
 """Undoes what pasting does to a log.
 
-Lines get wrapped in mid-word, joined and re-indented, so whitespace is removed and the patterns are written without
-it. It stays only where it ends a number, which would otherwise run on into the next line's date. Every repeat is
-bounded.
+Lines get wrapped in mid-word, joined and re-indented, so whitespace is removed and the patterns are written without it.
+It stays only where it ends a number, which would otherwise run on into the next line's date. Every repeat is bounded.
+
+So "Out of mem", a line break and "ory while" become "Outofmemorywhile", as they do on one line.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import html
 import re
 
 KEPT_SPACE = "\ue000"
-"""Stands for a space inside a path."""
+"""This character stands for a space inside a path."""
 _MAX_PASSES = 3
 """Markup comes in layers, in any order, and one can split another. The bound keeps the time linear."""
 
@@ -39,7 +40,7 @@ _SQUEEZE = {**dict.fromkeys([*range(0x21), 0xA0]), ord(_WRAP): "\n", ord(_END): 
 
 
 def unwrap(text: str) -> str:
-    """Removes colours, HTML and escapes. Safe to apply twice."""
+    """Removes colours, HTML and escapes. It is safe to apply twice."""
     text = _JUNK.sub("", text)
     for _ in range(_MAX_PASSES):
         before = len(text)
@@ -56,7 +57,7 @@ def unwrap(text: str) -> str:
 
 
 def squeeze(text: str) -> str:
-    """Leaves a newline where a line ends in a digit and the next starts with one, and a space at a number's end."""
+    """Removes whitespace, but for a newline between two digits and a space at a number's end."""
     if 'ile="' in text or 'File "' in text:
         text = _SPACED_PATH.sub(lambda path: path[0].replace(" ", KEPT_SPACE), text)
     text = _MAY_BE_WRAP.sub(_WRAP, _WRAPPED_DIGITS.sub("", text))

@@ -13,15 +13,16 @@ from hloscope.parse.logs.text import KEPT_SPACE, squeeze, unwrap
 _LONGEST_TOKEN = 4096
 """No pattern matches more, so this much of a block's end is read again with the next block."""
 _PIECE = 1 << 18
-"""Long enough to hold the HLO inside an autotuning error, and short enough to read several times over."""
+"""A piece is long enough to hold the HLO inside an autotuning error, and short enough to read several times over."""
 _LEAD_IN = 65_536
-"""How much is read before a block that mentions memory, for the traceback that leads up to the error."""
+"""This much is read before a block that mentions memory, for the traceback that leads up to the error."""
 _KEYWORD_OVERLAP = 64
-"""Enough to find a keyword that the end of a block splits, with the indentation of a wrapped line in it."""
+"""This overlap finds a keyword that the end of a block splits, even with a wrapped line's indentation in it."""
 _MANY_PHRASES = 500
-"""A piece with more is from a file, not a wrapped paste, and one reading of it saves two thirds of the time."""
+"""A piece with more phrases is from a file, not a wrapped paste, and reading it only once saves two thirds of the time.
+"""
 _GAP = 1 << 20
-"""Added to positions for skipped blocks, so that no message seems to go on across them."""
+"""Skipped blocks add this much to positions, so that no message seems to go on across them."""
 _NO_BLANKS = str.maketrans("", "", " \t\r\n\0")
 _AS_PRINTED = str.maketrans(KEPT_SPACE, " ", " \n")
 
@@ -32,7 +33,7 @@ class Token(NamedTuple):
     kind: str
     fields: tuple[str | None, ...]
     position: int
-    """In squeezed characters, to tell how near two tokens are."""
+    """The position counts squeezed characters, and tells how near two tokens are."""
 
 
 def tokens(blocks: Iterable[str]) -> Iterator[Token]:
@@ -85,7 +86,7 @@ def _read(carried: str, lines: str) -> tuple[str, list[_Found]]:
 
 
 def _pieces(blocks: Iterable[str]) -> Iterator[str]:
-    """Each ends with a line, and is at least `_PIECE` long unless its block is shorter."""
+    """Cuts blocks into pieces that end with a line, and are at least `_PIECE` long unless the block is shorter."""
     for block in blocks:
         start = 0
         while len(block) - start > 2 * _PIECE and (end := block.find("\n", start + _PIECE, -_PIECE) + 1):
@@ -95,7 +96,7 @@ def _pieces(blocks: Iterable[str]) -> Iterator[str]:
 
 
 def _relevant(blocks: Iterable[str]) -> Iterator[tuple[str, bool]]:
-    """The blocks worth reading, each with whether a gap or the end follows it."""
+    """Yields the blocks worth reading, each with whether a gap or the end follows it."""
     rest = iter(blocks)
     block = next(rest, "")
     has_keyword, follows_keyword = True, False  # the first block is always read

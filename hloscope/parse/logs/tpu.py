@@ -12,7 +12,7 @@ from hloscope.parse.logs.phrases import rounded_size, size_bytes
 from hloscope.parse.shapes import parse_shape
 
 _SAME_SENTENCE = 400
-"""From "Error loading program 'jit_step'" to the request."""
+"""The request follows "Error loading program 'jit_step'" within this distance."""
 _LEAST_FAILING_BYTES = {"hbm": GIB, "vmem": 16 * MIB}
 """The compiler also logs the summary of a program that fits. With no error above it, one below this size did fit."""
 _PARTS = {"program": "temp", "HLOtemp": "temp", "arguments": "parameter"}
@@ -25,7 +25,7 @@ class TpuReader:
         self._log = ledger
         self._loading = ""
         self._summarised: Incident | None = None
-        """The failure that the summary being read is about."""
+        """This is the failure that the summary being read is about."""
 
     def _compile_error(self, size: Size, capacity: str | None, space: str, *marks: str) -> Incident:
         incident = self._log.open(size, "tpu_compile", *marks, space=space)

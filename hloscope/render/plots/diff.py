@@ -28,7 +28,7 @@ def plot_difference(difference: Difference) -> Plot:
 
 
 def draw_timelines(axes: Any, timelines: Mapping[str, Timeline]) -> None:
-    """Two of them, by their names in the legend."""
+    """Draws two timelines, whose keys are their names in the legend."""
     top_bytes = max(1, *(timeline.allocated_bytes for timeline in timelines.values()))
     unit, unit_name = unit_for(top_bytes)
     for (name, timeline), color, hatch in zip(timelines.items(), SIDE_COLORS, ("//", None), strict=True):

@@ -46,7 +46,7 @@ def literal(text: str) -> str:
 
 
 def unit_for(size_bytes: int) -> tuple[int, str]:
-    """The largest unit in which the axis still has several whole-numbered ticks."""
+    """Returns the largest unit in which the axis still has several whole-numbered ticks."""
     if size_bytes >= 10 * GIB:
         return GIB, "GiB"
     return (MIB, "MiB") if size_bytes >= 2 * MIB else (KIB, "KiB")

@@ -34,7 +34,7 @@ _ROLE_MEANINGS = {
 
 
 def top_bytes(explanation: Explanation) -> int:
-    """The scale that compiled and eager figures share."""
+    """Returns the scale that compiled and eager figures share."""
     eager = explanation.eager
     return max(explanation.allocated_bytes or 0, eager.summary.worst_peak_bytes if eager else 0, 1)
 
@@ -79,7 +79,7 @@ def card_data(finding: Finding, source_text: SourceText | None, position: int) -
 
 
 def _roles(explanation: Explanation) -> list[Json]:
-    """Largest first. They add up to the allocated bytes."""
+    """Returns a row for each role, largest first. The rows add up to the allocated bytes."""
     whole_bytes = explanation.allocated_bytes
     if explanation.roles is None or not whole_bytes:
         return []
@@ -124,7 +124,7 @@ def _composition(explanation: Explanation) -> list[str]:
 
 
 def _bars(explanation: Explanation) -> list[Json]:
-    """Label, figure, where it comes from, and the bytes and colour of each part."""
+    """Returns each bar's label, its figure, where that comes from, and the bytes and colour of its parts."""
     bars = []
     if size := explanation.allocated_bytes:
         bars.append(("compiled", format_bytes(size), sentences.basis(explanation), [(size, KIND_COLORS["output"])]))

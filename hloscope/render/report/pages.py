@@ -61,12 +61,12 @@ def finding_page(finding: Finding, source_text: SourceText | None) -> str:
 
 
 def framed(page: str, height: int) -> str:
-    """A sandboxed frame: the page's styles and ids cannot meet the notebook's, or those of a second copy."""
+    """Puts a page into a sandboxed frame, so that its styles and ids cannot meet the notebook's or a second copy's."""
     return fill("frame.html", page=page, height=height)
 
 
 def svg_image(svg: bytes) -> str:
-    """A diagram as an image, whose ids and styles cannot meet the notebook's."""
+    """Shows a diagram as an image, whose ids and styles cannot meet the notebook's."""
     themed = svg.replace(b"</svg>", _DARK_DIAGRAM + b"</svg>")
     return fill("image.html", data=base64.b64encode(themed).decode())
 

@@ -97,7 +97,7 @@ def _steps(explanation: Explanation, tables: Tables) -> Json:
 
 
 def _buffer(explanation: Explanation, buffer: Buffer, offset_bytes: int | None, tables: Tables) -> list[object]:
-    """One value for each of `BUFFER_FIELDS`."""
+    """Returns one value for each of `BUFFER_FIELDS`."""
     timeline, attribution, kind = explanation.timeline, explanation.attribution, buffer.allocation.kind
     if buffer.is_temporary:
         start, end, size_bytes = buffer.start, buffer.end, buffer.size_bytes
@@ -124,7 +124,7 @@ def _buffer(explanation: Explanation, buffer: Buffer, offset_bytes: int | None, 
 
 
 def _flame_paths(explanation: Explanation, buffer: Buffer) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The buffer's place in the flame graph, by name scope and by call stack."""
+    """Returns the buffer's place in the flame graph, by name scope and by call stack."""
     attribution, kind = explanation.attribution, buffer.allocation.kind
     op_name = explanation.op_name(buffer)
     if kind in ("argument", "constant"):
@@ -138,14 +138,14 @@ def _flame_paths(explanation: Explanation, buffer: Buffer) -> tuple[tuple[str, .
 
 
 def _finding(explanation: Explanation, position: int, buffers: list[Buffer], tables: Tables) -> Json:
-    """What choosing it marks."""
+    """Returns what the page marks when the reader chooses this finding."""
     finding, owners = explanation.findings[position], explanation.diagnosis.owners
     lines = [tables.source(source) for source in finding.sources[: words.SOURCES_SHOWN]]
     held = [at for at, buffer in enumerate(buffers) if owners.get(buffer) == position]
     data = {"cause": finding.cause, "lead": lines[0] if lines else None, "step": explanation.timeline.peak_step}
     if held:
         return data | {"marked": held, "hint": ""}
-    if finding.bytes:  # its bytes are the gaps between buffers
+    if finding.bytes:  # a finding with bytes and no buffers holds the gaps between them
         names = set(finding.instructions)
         made = [at for at, b in enumerate(buffers) if b.is_temporary and b.instruction and b.instruction.name in names]
         return data | {"marked": made, "hint": _GAPS + (" Marked are the values that strand them." if made else "")}
@@ -185,7 +185,7 @@ def _diagram(explanation: Explanation, indices: dict[Buffer, int]) -> Json:
 
 
 def _files(source_text: SourceText, tables: Tables) -> list[Json]:
-    """Only the lines that make buffers, and a few around each."""
+    """Quotes only the lines that make buffers, and a few around each."""
     numbers: dict[str, set[int]] = {}
     for source in tables.sources:
         numbers.setdefault(source.file, set()).add(source.line)

@@ -58,7 +58,7 @@ def _changes(changes: Sequence[Change]) -> RenderableType:
 
 
 def change_cells(change: Change) -> tuple[str, str, str, str, str]:
-    """One for each of `CHANGE_COLUMNS`."""
+    """Returns one cell for each of `CHANGE_COLUMNS`."""
     title = words.change_title(change)
     held = ["", ""] if change.cause is None else [_held(change.before_bytes), _held(change.after_bytes)]
     if change.cause and change.before_bytes == change.after_bytes == 0:  # it holds no memory, so no figure shows this

@@ -55,7 +55,7 @@ def _trimmed(text: str) -> str:
 
 
 def table(*columns: str, header: bool = True) -> Table:
-    """A borderless table. A column whose name ends in ">" is aligned right."""
+    """Returns a borderless table. A column whose name ends in ">" is aligned right."""
     grid = Table(box=None, show_header=header, header_style="dim", padding=(0, 0, 0, 2))
     for name in columns:
         right = name.endswith(">")

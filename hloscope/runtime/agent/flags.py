@@ -20,7 +20,7 @@ LIMITING = frozenset(
         "--xla_gpu_dump_hlo_unoptimized_snapshots",
     }
 )
-"""These can leave a dump without some modules, without files that are read, or without source lines."""
+"""These flags can leave a dump without some modules, without files that are read, or without source lines."""
 POOL_POLICY = "--xla_gpu_memory_fraction_policy"
 _POOL_FLAGS = (
     POOL_POLICY,
@@ -52,7 +52,10 @@ def names_in(environment: Mapping[str, str], variable: str) -> list[str]:
 
 
 def pool_settings(environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables and the XLA flags that size JAX's pool, where they are set. A flag with no value is "true"."""
+    """Returns the variables and the XLA flags that size JAX's pool, where they are set.
+
+    A flag with no value is "true".
+    """
     given = (found[0].strip().partition("=") for found in _split(environment, "XLA_FLAGS")[0])
     flags = {name: value.strip("\"'") if equals else "true" for name, equals, value in given if name in _POOL_FLAGS}
     return {**{name: environment[name] for name in _POOL_VARIABLES if environment.get(name)}, **flags}
@@ -79,7 +82,10 @@ def for_dumping(environment: Mapping[str, str], folder: str, module_re: str | No
 
 
 def for_measuring(environment: Mapping[str, str]) -> dict[str, str]:
-    """No dump, and no autoclustering, which would bring XLA back into graph mode. The flag overrules `set_jit`."""
+    """Returns the flags for a run that is measured, which dumps nothing.
+
+    Autoclustering is turned off, since it would bring XLA back into graph mode. That flag overrules `set_jit`.
+    """
     dumping = [name for name in names_in(environment, "XLA_FLAGS") if name.startswith("--xla_dump_")]
     return {
         "XLA_FLAGS": with_flags(environment, "XLA_FLAGS", [], dumping),
@@ -88,7 +94,7 @@ def for_measuring(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def _split(environment: Mapping[str, str], variable: str) -> tuple[list[re.Match[str]], str]:
-    """The flags, and then everything from the first word that is no flag, which XLA ignores."""
+    """Returns the flags, and then everything from the first word that is no flag, which XLA ignores."""
     text = environment.get(variable, "").strip()
     if text and not text.startswith("-"):
         try:

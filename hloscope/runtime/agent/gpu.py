@@ -29,7 +29,7 @@ def card() -> dict[str, Any] | None:
 
 
 def _pool(framework: str) -> tuple[Any, Any, Any]:
-    """The bytes in use, the pool's size and its limit. Each is None if unknown."""
+    """Returns the bytes in use, the pool's size and its limit. Each is None if unknown."""
     if framework == "jax":
         device = sys.modules["jax"].local_devices()[0]
         statistics = (device.memory_stats() or {}) if device.platform == "gpu" else {}
@@ -40,7 +40,10 @@ def _pool(framework: str) -> tuple[Any, Any, Any]:
 
 
 def reading(framework: str) -> dict[str, Any] | None:
-    """None without a GPU. Call it only once the framework has started: asking would start it."""
+    """Reads the GPU's figures, or returns None without one.
+
+    Asking starts the framework, so call it only once that has started.
+    """
     in_use, pool, limit = _pool(framework)
     found = None if in_use is None else card()
     if found is None:

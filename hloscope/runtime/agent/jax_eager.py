@@ -36,7 +36,7 @@ class JaxRecorder(Recorder):
         self._whole_process = whole_process
         self._known: dict[int, tuple[Any, object]] = {}
         self._sizes: dict[object, list[int]] = {}
-        """By buffer: its bytes, and how many arrays share it."""
+        """Each buffer has its bytes here, and the number of arrays that share it."""
         self._earlier: set[object] = set()
         self._counted_bytes = self._baseline_bytes = 0
         self._is_sampling = False
@@ -124,7 +124,7 @@ class JaxRecorder(Recorder):
 
 
 def _origin(primitive: str) -> tuple[str, tuple[str, int] | None]:
-    """A backward op runs under its forward op's traceback."""
+    """Returns the running op's name and the user's line. A backward op runs under its forward op's traceback."""
     current = source_info_util.current()
     name = f"{current.name_stack}/{primitive}".lstrip("/")
     for frame in current.traceback.frames if current.traceback else ():

@@ -18,7 +18,7 @@ from .patching import once_imported, patched
 from .steps import StepCounter
 
 SETTINGS = "HLOSCOPE_AGENT"
-"""The environment variable that holds the settings, as JSON."""
+"""This environment variable holds the settings, as JSON."""
 REPORT_PREFIX = "agent-"
 
 
@@ -30,7 +30,7 @@ def start() -> None:
 class _Agent:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings, self._mode = settings, settings["mode"]
-        self._patches = contextlib.ExitStack()  # never closed
+        self._patches = contextlib.ExitStack()  # the patches last as long as the process
         self._recorders: list[Any] = []
         self._report: dict[str, Any] = {"versions": {}, "graph_mode_peaks": [], "replicas": 1}
         self._folder = ""
@@ -90,7 +90,7 @@ class _Agent:
             self._patches.enter_context(patched(jax, "jit", functools.partial(self._stepping_jit, jax_eager, recorder)))
 
     def _limit_jax(self) -> None:
-        """Acts where the GPU's options are read, since until then the script may set either variable."""
+        """Sets the pool's fraction where the GPU's options are read, since until then the script may change it."""
 
         def wrap(original: Any) -> Any:
             def options(*args: Any, **kwargs: Any) -> Any:
@@ -152,7 +152,7 @@ class _Agent:
             limit = [tf.config.LogicalDeviceConfiguration(memory_limit=self._settings["limit_bytes"] >> 20)]
             for device in tf.config.list_physical_devices("GPU"):
                 tf.config.set_logical_device_configuration(device, limit)
-                tf.config.experimental.set_memory_growth = lambda *args, **kwargs: None  # it refuses a limited device
+                tf.config.experimental.set_memory_growth = lambda *args, **kwargs: None  # a limit forbids growth
         if self._mode == "dump" or self._settings["framework"] != "tensorflow":
             return
         from . import tf_eager

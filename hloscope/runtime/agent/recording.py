@@ -22,7 +22,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def shape_text(dtype: str, dimensions: Any) -> str:
-    """As XLA writes it: f32[8,128]."""
+    """Writes a shape as XLA does, such as f32[8,128]."""
     short = next((xla + dtype[len(name) :] for name, xla in _TYPE_NAMES if dtype.startswith(name)), dtype)
     return f"{short}[{','.join(str(size) for size in dimensions)}]"
 
@@ -34,7 +34,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self.series: dict[tuple[str, ...], Json] = {}
-        """By the shapes of the arguments: a short last batch is another program."""
+        """Each set of argument shapes has its own series, since a short last batch is another program."""
         self.is_in_step = False
         self.begin([])
 
@@ -44,7 +44,7 @@ class Recorder:
         self._open: dict[object, list[Any]] = {}
         self._branches: list[str] = []
         self.resident_bytes = 0
-        """What the step uses that was there before it. Known only once the step has ended."""
+        """This counts what the step uses that was there before it, which is known only once the step has ended."""
 
     def made(self, key: object, size_bytes: int, shape: str) -> None:
         if len(self._ops) < MAX_OPS:

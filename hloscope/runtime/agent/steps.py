@@ -13,7 +13,7 @@ from .patching import patched
 
 
 class StepCounter:
-    """It stops the program just before a step's call too many, so the rest of the last trip still gets compiled."""
+    """Stops the program just before one call too many, so that the rest of the last trip still gets compiled."""
 
     def __init__(self, steps: int, stop: Callable[[], None]) -> None:
         self._steps, self._stop = steps, stop

@@ -69,13 +69,13 @@ class TensorFlowRecorder(Recorder):
         self._whole_process = whole_process
         self._allocator: Allocator | None = None
         self._buffers: dict[int, list[int]] = {}
-        """By tensor: the bytes of its buffer, and how many tensors share that."""
+        """Each tensor has the bytes of its buffer here, and the number of tensors that share it."""
         self._counted_bytes = self._baseline_bytes = 0
         super().__init__()
 
     @property
     def allocator(self) -> Allocator:
-        """Made late: asking for devices starts TensorFlow, after which the program could not configure it."""
+        """The allocator is made late, since asking for devices starts TensorFlow and so ends its configuring."""
         self._allocator = self._allocator or Allocator()
         self.method = "allocator" if self._allocator.has_statistics else "live arrays"
         return self._allocator

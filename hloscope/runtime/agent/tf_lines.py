@@ -18,7 +18,10 @@ _SHRINK = os.path.join("hloscope", "fixes", "")  # its wrappers stand between th
 
 
 def users_lines() -> contextlib.AbstractContextManager[None]:
-    """Does nothing on a version that lacks the hook: op names remain."""
+    """Patches TensorFlow for the length of a block.
+
+    On a version that lacks the hook it does nothing, and op names remain.
+    """
     try:
         from tensorflow.python.util import tf_stack
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # Python 3.8 cannot evaluate this
 
 
 def inputs_of(function: Any) -> Inputs:
-    """Of a concrete function. Empty if it has no variables, or a shape is not fully known."""
+    """Lists a concrete function's inputs. The list is empty if it has no variables, or a shape is not fully known."""
     try:
         variables = {id(variable.handle): variable for variable in function.variables}
         captured = function.captured_inputs
@@ -28,7 +28,7 @@ def inputs_of(function: Any) -> Inputs:
 
 
 def noting_variables(found: dict[str, Inputs]) -> contextlib.AbstractContextManager[None]:
-    """Adds each function that is traced, under its name."""
+    """Adds the inputs of each function that the block traces to `found`, under the function's name."""
     from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 
     def wrap(original: Any) -> Any:

@@ -38,7 +38,10 @@ def dumping_compilations(block: Block) -> Iterator[None]:
 @shared
 @contextlib.contextmanager
 def without_cache() -> Iterator[None]:
-    """A hit in the persistent cache writes no buffer assignment. Newer JAX remembers that the cache is on."""
+    """Turns off the persistent cache, whose hits write no buffer assignment.
+
+    Newer JAX must also forget that it was on.
+    """
     from jax.experimental.compilation_cache import compilation_cache
 
     if not (jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir):

@@ -13,7 +13,7 @@ from jax.extend.mlir import ir
 
 from hloscope.runtime.jax import private
 
-# Donated already, or a constant that JAX passes as an argument.
+# An argument with one of these marks is donated already, or is a constant that JAX passes as an argument.
 _NOT_TO_DONATE = ("tf.aliasing_output", "jax.buffer_donor", "jax.const")
 
 

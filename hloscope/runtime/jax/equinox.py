@@ -39,14 +39,17 @@ def jit(function: Any) -> Any:
 
 
 def with_inner_jit(jitted: Any, make: Callable[[Any], Any]) -> Any:
-    """A copy in which `make`, given the pure function, stands in for the `jax.jit` in Equinox's private field."""
+    """Returns a copy in which `make`, given the pure function, stands in for the `jax.jit` that Equinox keeps."""
     twin = copy.copy(jitted)
     vars(twin).update(_cached=make(jitted._cached.__wrapped__))
     return twin
 
 
 def leaves(bound: inspect.BoundArguments) -> dict[str, Leaf]:
-    """`filter_jit` flattens the first argument into one list and the others into another, static leaves included."""
+    """Names the arrays as the user knows them, under the names that JAX gives the parameters.
+
+    `filter_jit` flattens the first argument into one list and the others into another, static leaves included.
+    """
     bound.apply_defaults()
     names = []
     for name, value in bound.arguments.items():

@@ -129,7 +129,7 @@ class JaxSubject:
 
 
 def is_on_absent_devices(tree: Any) -> bool:
-    """Whether an array, a shape or a sharding in it lies on a target's devices."""
+    """Tells whether an array, a shape or a sharding in it lies on a target's devices."""
     shardings = (getattr(leaf, "sharding", leaf) for leaf in jax.tree_util.tree_leaves(tree))
     meshes = (each.mesh for each in shardings if isinstance(each, jax.sharding.NamedSharding))
     clients = {mesh.devices.flat[0].client for mesh in meshes if isinstance(mesh, jax.sharding.Mesh) and mesh.size}

@@ -22,13 +22,15 @@ class Call:
 
 
 def unwrapped(stage: Any) -> Any:
-    """JAX's own lowered or compiled function, where NNX or Equinox has wrapped one. Anything else is unchanged."""
+    """Returns JAX's own lowered or compiled function, where NNX or Equinox has wrapped one.
+
+    Anything else is unchanged.
+    """
     inner = (getattr(stage, name, None) for name in ("lowered", "compiled"))
     return next((each for each in inner if isinstance(each, (jax.stages.Lowered, jax.stages.Compiled))), stage)
 
 
 def lower(call: Call) -> Any:
-    """A `jax.stages.Lowered`."""
     call = opened(call)
     function, args, kwargs = call.function, call.args, call.kwargs
     if equinox.is_jitted(function):
@@ -41,7 +43,7 @@ def lower(call: Call) -> Any:
 
 
 def jitted(call: Call) -> Any:
-    """An opened call's function, jitted as `lower` takes it to be."""
+    """Jits an opened call's function in the way that `lower` does."""
     if _is_jitted(call.function):
         return call.function
     jit = _jit_for_plain(call)
@@ -49,14 +51,14 @@ def jitted(call: Call) -> Any:
 
 
 def _jit_for_plain(call: Call) -> Callable[[Any], Any] | None:
-    """None for Equinox, whose own jit takes any Python value."""
+    """Returns the jit that suits a plain function, or None for Equinox, whose own jit takes any Python value."""
     if nnx.is_in((call.args, call.kwargs)):
         return nnx.jit
     return None if equinox.is_in((call.function, call.args, call.kwargs)) else jax.jit
 
 
 def opened(call: Call) -> Call:
-    """The same call, with what a partial function or a method has bound among its arguments.
+    """Returns the same call, with what a partial function or a method has bound among its arguments.
 
     Left bound, a model's weights would be constants and its updates lost, and a jitted function would lose its options.
     Any other partial function stays as it is, since `jax.jit` would make constants of what it has bound.

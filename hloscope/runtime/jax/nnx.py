@@ -19,7 +19,7 @@ from hloscope.runtime.argument_names import Leaf
 
 
 def is_state(item: Any) -> bool:
-    """Whether it is a module, an optimizer, an `Rngs` or a variable."""
+    """Tells whether the item is an NNX module, an optimizer, an `Rngs` or a variable."""
     nnx = sys.modules.get("flax.nnx")
     return nnx is not None and isinstance(item, (getattr(nnx, "Pytree", None) or nnx.Object, nnx.Variable))
 
@@ -33,12 +33,12 @@ def jit(function: Any) -> Any:
 
 
 def is_jitted(function: Any) -> bool:
-    """By its class, since a decorator copies the fields of what it wraps."""
+    """Tells an `nnx.jit` by its class, since a decorator copies the fields of what it wraps."""
     return type(function).__module__.startswith("flax.nnx") and hasattr(function, "jitted_fn")
 
 
 def with_inner_jit(jitted: Any, make: Callable[[Any], Any]) -> Any:
-    """A copy in which `make`, given the pure function, stands in for the `jax.jit` underneath."""
+    """Returns a copy in which `make`, given the pure function, stands in for the `jax.jit` underneath."""
     twin, pure = copy.copy(jitted), copy.copy(jitted.jitted_fn.__wrapped__)
     if hasattr(pure, "ctxtag"):  # by which the two find the objects of the call in progress
         pure.ctxtag = twin
@@ -47,7 +47,7 @@ def with_inner_jit(jitted: Any, make: Callable[[Any], Any]) -> Any:
 
 
 def held_arguments(function: Any) -> Any:
-    """What `nnx.jit_partial` has bound, as a list of variables and arrays."""
+    """Returns what `nnx.jit_partial` has bound, as a list of variables and arrays."""
     return getattr(function, "partial_args", ()) if is_jitted(function) else ()
 
 
@@ -60,7 +60,7 @@ def with_held_arguments(function: Any, held: Any) -> Any:
 
 
 def arrays(root: str, item: Any) -> dict[str, Any]:
-    """An object's arrays, each under its path from `root`."""
+    """Returns an object's arrays, each under its path from `root`."""
     return {
         name + jax.tree_util.keystr(keys[1:]): array
         for name, node in _nodes(root, item)
@@ -92,7 +92,7 @@ def _nodes(root: str, item: Any) -> Iterator[tuple[str, Any]]:
 
 
 def cached_partial_parts(function: Any) -> tuple[Any, tuple[Any, ...]] | None:
-    """The function and the arguments that `nnx.cached_partial` has bound. It keeps them only in a closure."""
+    """Returns the function and the arguments that `nnx.cached_partial` has bound. It keeps them only in a closure."""
     if not inspect.isfunction(function) or not function.__globals__.get("__name__", "").startswith("flax.nnx"):
         return None
     bound = inspect.getclosurevars(function).nonlocals
@@ -100,7 +100,7 @@ def cached_partial_parts(function: Any) -> tuple[Any, tuple[Any, ...]] | None:
 
 
 def with_own_state(tree: Any, copy_array: Callable[[Any], Any]) -> Any:
-    """The tree with a copy of each NNX object. They are copied together, so that shared weights stay shared."""
+    """Returns the tree with a copy of each NNX object. They are copied together, so that shared weights stay shared."""
     leaves, structure = jax.tree_util.tree_flatten(tree, is_leaf=is_state)
     objects = list(filter(is_state, leaves))
     if not objects:

@@ -23,7 +23,7 @@ _BY_IDENTITY = (type, types.FunctionType, types.ModuleType, type(jax.jit(lambda:
 
 
 class _Same:
-    """Equal only for the very same object, which it keeps alive so that no other can take its address."""
+    """Compares equal only for the very same object, which it keeps alive so that no other can take its address."""
 
     def __init__(self, item: object) -> None:
         self.item = item
@@ -63,7 +63,7 @@ class _Reader(pickle.Pickler):
 
 
 def state_key(value: object) -> Hashable:
-    """Equal for two calls only if a function would read the same from `value` in both."""
+    """Returns a key that is equal for two calls only if a function would read the same from `value` in both."""
     if type(value) in _IMMUTABLE:
         return type(value), value
     digest = hashlib.blake2b()

@@ -14,7 +14,7 @@ from hloscope.runtime.jax.object_state import refusing_updates, state_key
 
 _NUMBERS = (bool, int, float, complex)
 _OWNER = "hloscope_owner"
-"""The keyword that carries the state of a method's object, or of a partial function's values, into the jit's cache."""
+"""This keyword carries the state of a method's object, or of a partial function's values, into the jit's cache."""
 
 Result = TypeVar("Result")
 
@@ -31,7 +31,7 @@ class _Static:
 @dataclass(frozen=True)
 class PlainJit:
     jitted: Any
-    """Takes and returns what cannot be traced inside a `_Static`."""
+    """The jitted function takes and returns what cannot be traced inside a `_Static`."""
     function: Any
     traces_numbers: bool
 
@@ -60,7 +60,10 @@ def first_that_works(
 
 
 def plain_jit(jit: Callable[[Any], Any], function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> PlainJit:
-    """For calls like this one. It is settled by tracing, since a call that is tried twice could have effects twice."""
+    """Jits a function for calls like this one.
+
+    Whether numbers are traced is settled by tracing, since a call that is tried twice could have its effects twice.
+    """
 
     def traced(candidate: PlainJit) -> PlainJit:
         if _has_numbers((args, kwargs)):

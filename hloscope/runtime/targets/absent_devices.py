@@ -17,7 +17,10 @@ _INSTALL = 'Install the extra: pip install ".[gpu]"'
 
 
 def devices_of(target: Target) -> list[Any]:
-    """The same objects each time. Raises `HloscopeError` with what is missing."""
+    """Returns a target's devices, which are the same objects each time.
+
+    It raises `HloscopeError` with what is missing.
+    """
     if target.backend == "tpu":
         return list(tpu.devices_of(target))
     check_gpu_compiler()
@@ -25,7 +28,7 @@ def devices_of(target: Target) -> list[Any]:
 
 
 def check_gpu_compiler() -> None:
-    """Imports nothing, so it is quick."""
+    """Raises `HloscopeError` if XLA's GPU compiler is not installed. It imports nothing, so it is quick."""
     if sys.platform != "linux":
         raise HloscopeError(
             f"XLA's GPU compiler exists only for Linux, and this is {sys.platform}. "

@@ -60,7 +60,7 @@ def fields_of(device: Device, chip: Chip) -> dict[str, float]:
 
 
 def spec_text(fields: Mapping[str, float], description: str, pool_bytes: int) -> str:
-    """Fields that only newer versions of XLA know are left out.
+    """Writes a GPU's spec, without the fields that only newer versions of XLA know.
 
     The memory's size is overstated, so that the share which XLA takes of it is the pool.
     """

@@ -49,7 +49,10 @@ def main() -> None:
 
 
 def _end_with(parent: int) -> None:
-    """A parent that is killed cannot end a compilation, which may have hours to go."""
+    """Ends this process when its parent is gone.
+
+    A parent that is killed cannot end a compilation, which may take hours.
+    """
     while os.getppid() == parent:
         time.sleep(1)
     os._exit(1)

@@ -40,7 +40,7 @@ class HloSubject:
     text: str
     process: CompilerProcess
     seconds: float | None = None
-    """The time limit, which includes starting the process if it is not running."""
+    """The time limit includes starting the process if it is not running."""
     replicas: int = 1
     can_donate = False
 
@@ -53,7 +53,10 @@ class HloSubject:
 
 
 def process_for(target: Target) -> CompilerProcess:
-    """The one child for these devices. It starts with the first request, and stays warm until the program ends."""
+    """Returns the one child for these devices.
+
+    It starts with the first request, and stays warm until the program ends.
+    """
     key = (target.spec, target.count, os.environ.get("XLA_FLAGS"))  # XLA reads its flags once
     return _processes.setdefault(key, CompilerProcess(target))
 
@@ -85,7 +88,7 @@ class CompilerProcess:
         self.close()
 
     def start(self, seconds: float | None = None) -> None:
-        """Raises `HloscopeError` with what stands in the way of compiling for this backend."""
+        """Starts the child unless it is running, or raises `HloscopeError` with what stands in the way."""
         if self._child is not None and self._child.poll() is None:
             return
         self.close()  # Ctrl-C at a prompt also ends a child that is idle

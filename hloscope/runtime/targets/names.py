@@ -17,9 +17,9 @@ from hloscope.runtime.targets.gpu_spec import fields_of, spec_text
 
 _NAME = re.compile(r"(?P<device>tpu-.+?|.+?)(?:(?:x|(?<=[4ep])-)(?P<count>\d{1,9}))?")
 _LONGEST_SPEC = 100_000
-"""Characters. A real one has about 5,000."""
+"""No more characters of a spec are read. A real one has about 5,000."""
 _MOST_DEVICES = 16384
-"""More than the largest TPU pod has. A count above it is a slip."""
+"""The largest TPU pod has fewer devices than this, so a count above it is a slip."""
 
 
 def target_named(name: str | os.PathLike[str]) -> Target:
@@ -64,7 +64,7 @@ def _from_file(path: str) -> Target:
 
 
 def as_run(target: Target, record: Record) -> Target:
-    """The target, with the pool of the JAX version and the settings that a capture recorded.
+    """Returns the target, with the pool of the JAX version and the settings that a capture recorded.
 
     Settings in this process's environment come first, so that a user can ask what another fraction would do.
     """
@@ -78,7 +78,7 @@ def as_run(target: Target, record: Record) -> Target:
 
 
 def tpu_topology(device: Device, count: int) -> str:
-    """The squarest slice of `count` chips. v4 and v5p are joined in three dimensions, the others in two."""
+    """Returns the squarest slice of `count` chips. v4 and v5p are joined in three dimensions, the others in two."""
     generation = device.name.removeprefix("tpu-")
     if count.bit_count() != 1:
         raise HloscopeError(f"A slice of {device.name} has 1, 2, 4, 8 or another power of two of chips, not {count}.")

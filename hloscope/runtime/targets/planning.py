@@ -78,7 +78,7 @@ def plan_dump(
 
 
 def planned_record(record: Record, target: Target, backend: str | None) -> Record:
-    """The original's record, less what held only for the device of `backend` that it ran on."""
+    """Returns the original's record, less what held only for the device of `backend` that it ran on."""
     notes = record.notes
     if record.eager and record.target is None and backend != target.backend:
         where = f"a {backend.upper()}" if backend else "the device that ran the program"

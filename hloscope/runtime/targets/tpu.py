@@ -11,14 +11,14 @@ from hloscope.model.targets import Target
 
 # libtpu reads these once, when it loads.
 _LIBTPU_VARIABLES = {
-    "TPU_SKIP_MDS_QUERY": "1",  # Or it asks Google Cloud's metadata server what machine this is.
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # Or it takes a lock that shuts every other process out of the TPU.
-    "TPU_LOG_DIR": "disabled",  # Or it leaves files in /tmp/tpu_logs.
+    "TPU_SKIP_MDS_QUERY": "1",  # Otherwise it asks Google Cloud's metadata server what machine this is.
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # Otherwise it takes a lock that shuts other processes out of the TPU.
+    "TPU_LOG_DIR": "disabled",  # Otherwise it leaves files in /tmp/tpu_logs.
     # Without the server's answers it prints errors. Neither value changes what it compiles for.
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
     "TPU_WORKER_HOSTNAMES": "localhost",
 }
-# For a new process. Unless told otherwise, JAX starts a TPU back end wherever libtpu is installed.
+# A new process gets these. Unless told otherwise, JAX starts a TPU back end wherever libtpu is installed.
 ENVIRONMENT = {**_LIBTPU_VARIABLES, "JAX_PLATFORMS": "cpu"}
 
 _POD_CHIPS = {"v4": 4096, "v5e": 256, "v5p": 8960, "v6e": 256}
@@ -26,7 +26,7 @@ _HOST_SHAPE = (2, 2, 1)
 
 
 def devices_of(target: Target) -> list[Any]:
-    """One JAX device for each chip of the target. They can be compiled for, and cannot run anything."""
+    """Returns one JAX device for each chip of the target. They can be compiled for, and cannot run anything."""
     generation = target.spec.partition(":")[0]
     if target.count > _POD_CHIPS[generation]:
         raise HloscopeError(

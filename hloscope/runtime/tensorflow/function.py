@@ -77,11 +77,11 @@ class TensorFlowSubject:
             plan_dump(choose_module(scratch), target, directory, options=options)
 
     def leaves(self) -> Mapping[str, Leaf]:
-        """None: its variables are noted as it is traced."""
+        """Names nothing, since a TensorFlow function's variables are noted as it is traced."""
         return {}
 
     def trace(self) -> None:
-        """As for a compilation, which does not follow."""
+        """Traces the function as for a compilation, and compiles nothing."""
         with outside_blocks():
             self._stages()
 
@@ -122,7 +122,7 @@ class TensorFlowSubject:
         return Measured(list(recorder.series.values()), peaks, notes)
 
     def graph_mode_bytes(self, steps: int) -> int:
-        """Runs it without XLA, and gives the allocator's highest peak."""
+        """Runs the function without XLA, and returns the allocator's highest peak."""
         graph, tensors = self._traced(jit_compile=False)
         if any(isinstance(tensor, tf.TensorSpec) for tensor in tensors):
             raise HloscopeError("graph mode is measured by running it, which needs real tensors in place of shapes")
@@ -135,7 +135,10 @@ class TensorFlowSubject:
         raise HloscopeError("graph mode ran out of memory")
 
     def _traced(self, *, jit_compile: bool) -> tuple[Any, list[Any]]:
-        """A new function, so that it is traced again with source lines. Its arguments are flat: specs cannot nest."""
+        """Returns a new `tf.function`, which is traced again with source lines, and its tensors.
+
+        Its arguments are flat, since specs cannot nest.
+        """
         python_function = getattr(self.function, "python_function", self.function)
         given = (self.args, dict(self.kwargs))
         if not self.args and not self.kwargs:
@@ -164,7 +167,7 @@ class TensorFlowSubject:
 
 
 def _graph_mode_peaks(graph: Any, tensors: list[Any], variables: Sequence[Any], steps: int) -> list[int]:
-    """Of the arguments, the variables and what a step allocates. It ends at a step that runs out of memory."""
+    """Returns each step's peak, with the arguments and the variables. It ends at a step that runs out of memory."""
     allocator, peaks = tf_eager.Allocator(), []
     with keeping(variables), _running_eagerly(False), _surviving_out_of_memory():
         for _ in range(steps):

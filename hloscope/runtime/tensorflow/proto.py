@@ -13,7 +13,7 @@ from tensorflow.compiler.xla.service import hlo_pb2
 
 
 def proto_as_text(serialised: bytes) -> tuple[str, str, str]:
-    """The module's name, its HLO in schedule order, and its buffer assignment."""
+    """Returns the module's name, its HLO in schedule order, and its buffer assignment."""
     proto = hlo_pb2.HloProto.FromString(serialised)
     return proto.hlo_module.name, "\n".join(_module(proto.hlo_module)), "\n".join(_assignment(proto))
 
@@ -137,7 +137,7 @@ def _marks(allocation: Any) -> list[str]:
 
 
 def _value(instruction: Any, index: Any, arguments: set[int]) -> tuple[str, str]:
-    """The name and the shape of the value at `index` of the instruction's result."""
+    """Returns the name and the shape of the value at `index` of the instruction's result."""
     name, shape = instruction.name, instruction.shape
     if shape.element_type == xla_data_pb2.TUPLE:
         name += _listed(index)
