@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
 
 from hloscope.dumps.files import ARCHIVE_NAME, PRINTED_MARK, RECORD_NAME, DumpFile, module_number, read_file_name
 from hloscope.dumps.grouping import head_of, recognise
@@ -29,6 +28,8 @@ def write_atomically(path: str | os.PathLike[str], content: bytes | str) -> None
 
 def write_together(contents: Mapping[str, bytes | str]) -> None:
     """Writes several files by their paths. None is replaced until all of them are on the disk."""
+    from pathlib import Path  # `explain` writes nothing, and is spared the time that this import takes
+
     staged: dict[str, Path] = {}
     with contextlib.ExitStack() as stack:
         for path, content in contents.items():
@@ -59,6 +60,8 @@ def _writing(path: str) -> Iterator[None]:
 
 def _input_at(path: str, data: bytes) -> str | None:
     """Names the input that writing `data` would destroy. It goes by content, so that it holds for renamed files."""
+    from pathlib import Path
+
     (folder, name), file = os.path.split(path), DumpFile(path)
     if name == RECORD_NAME and not _is_record(data):
         is_in_dump = any(other.startswith("run-") or read_file_name(other) for other in os.listdir(folder))

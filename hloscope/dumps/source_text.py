@@ -6,7 +6,6 @@ import contextlib
 import linecache
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from hloscope.model.hlo import Source
 
@@ -54,5 +53,6 @@ class SourceText:
         for path in [*given, file, *(os.path.join(folder, parts[-1]) for folder in self._beside)]:
             with contextlib.suppress(OSError):
                 if os.path.isfile(path) and os.path.getsize(path) <= _MAX_SOURCE_BYTES:
-                    return Path(path).read_text(encoding="utf-8", errors="replace").split("\n")
+                    with open(path, encoding="utf-8", errors="replace") as stream:
+                        return stream.read().split("\n")
         return []
