@@ -8,7 +8,7 @@ from samples import SAMPLES
 
 import hloscope
 from hloscope.analysis.fit import fit_one
-from hloscope.memory.time_model import TimeModel
+from hloscope.memory.time_model import TimeModel, product_seconds
 from hloscope.model.devices import DEVICES, device_named, find_device
 from hloscope.parse.target import gpu_spec_fields, parse_device
 from hloscope.render.terminal.explanation import as_text
@@ -133,9 +133,9 @@ def test_only_kernels_take_time(sample):
     assert clock.of_steps(idle) == 0 < clock.total_seconds
 
 
-def test_f64_has_its_own_rate(explanation):
-    clock = TimeModel(explanation.timeline, device_named("h100"))
-    assert [clock._teraflops(kind) for kind in ("bf16", "f32", "f64")] == [989, 495, 67]
+def test_f64_has_its_own_rate():
+    half, single, double = (product_seconds(device_named("h100"), 1e12, kind) for kind in ("bf16", "f32", "f64"))
+    assert (single / half, double / half) == pytest.approx((989 / 495, 989 / 67))
 
 
 @pytest.mark.parametrize(("share", "doubt"), [(1.05, "may not fit"), (0.95, "may fit"), (1.5, None), (0.5, None)])
