@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from hloscope.analysis import peak
@@ -14,26 +14,26 @@ from hloscope.model.findings import Finding, LiveBuffer
 from hloscope.model.hlo import Source
 
 _SMALLEST_SHARE_THAT_COUNTS = 0.01
-"""Of the largest old module. Below it lie the framework's single ops, whose growth decides nothing."""
+"""A module below this share of the largest old one is a single op of the framework, whose growth decides nothing."""
 
 
 @dataclass(frozen=True)
 class Change:
     delta_bytes: int
-    """B less A. The changes add up to the change in allocated bytes."""
+    """The change is B less A. All of them add up to the change in allocated bytes."""
     cause: str | None
     sources: tuple[Source, ...]
     status: str
-    """One of came, went, grew and shrank."""
+    """The status is "came", "went", "grew" or "shrank"."""
     what: str
-    """For bytes that no cause explains: their kind, or "packing loss"."""
+    """Bytes that no cause explains are named by their kind, or as "packing loss"."""
     before_bytes: int | None = None
     after_bytes: int | None = None
-    """What the cause's findings hold in A and in B. None for bytes that no cause explains."""
+    """These two are what the cause's findings hold in A and in B. They are None for bytes that no cause explains."""
 
     @property
     def relabelled_bytes(self) -> int:
-        """Held by the cause in B and not in A, though both peaks have the buffers. Negative for the reverse."""
+        """Counts the bytes that both peaks have, but that the cause holds only in B, less those only in A."""
         if self.before_bytes is None or self.after_bytes is None:
             return 0
         return self.after_bytes - self.before_bytes - self.delta_bytes
@@ -45,7 +45,7 @@ class Difference:
     after: Explanation
     changes: tuple[Change, ...]
     came: tuple[LiveBuffer, ...]
-    """Live at B's peak, with no like buffer at A's."""
+    """These buffers are live at B's peak, and have no like buffer at A's."""
     went: tuple[LiveBuffer, ...]
 
     @property
@@ -55,7 +55,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class ModulePair:
-    """Allocated bytes of one function's module in two directories. None where it is absent."""
+    """Holds the bytes that one function's module allocates in two directories, or None where it is absent."""
 
     module: str
     before_bytes: int | None
@@ -69,7 +69,7 @@ class Growth:
 
 
 def grown_past(pairs: Sequence[ModulePair], allowed: Growth) -> list[ModulePair]:
-    """A new module is held against the largest old one."""
+    """Returns the modules that grew by more than is allowed. A new module is held against the largest old one."""
     largest = max((pair.before_bytes or 0 for pair in pairs), default=0)
     grown = []
     for pair in pairs:
@@ -84,7 +84,7 @@ def _file(buffer: LiveBuffer) -> str | None:
     return buffer.source.short.rpartition(":")[0] if buffer.source else None
 
 
-# From the strictest to the loosest. Versions rename ops and scopes, and edits move lines.
+# Buffers are paired by these keys, the strictest first, since versions rename ops and scopes, and edits move lines.
 _KEYS: tuple[Callable[[LiveBuffer], object], ...] = (
     lambda b: (tuple(scope_path(b.op_name)), b.source and b.source.short),
     lambda b: (tuple(scope_path(b.op_name)), _file(b)),
@@ -94,10 +94,35 @@ _KEYS: tuple[Callable[[LiveBuffer], object], ...] = (
 
 
 def difference(before: Explanation, after: Explanation) -> Difference:
+    """Pairs off the buffers of the two peaks, and accounts for those that are left by cause, or else by kind and line.
+
+    A buffer that both peaks have is no change, even if only one side reports a cause for it. So if A's finding holds
+    three buffers of 1 GiB and B still has one of them, the change is -2 GiB. What the buffers do not explain of the
+    change in allocated bytes is packing loss.
+    """
     _check_comparable(before, after)
-    # A buffer that both peaks have is no change, even if only one side reports a cause for it.
-    went, came = _unmatched(peak.live_at_peak(before), peak.live_at_peak(after))
-    changes = [*_changes_by_cause(before, after, went, came), *_changes_without_cause(went, came)]
+    went, came = peak.live_at_peak(before), peak.live_at_peak(after)
+    for key in _KEYS:
+        went, came = _without_partners(went, came, key), _without_partners(came, went, key)
+
+    changes = []
+    for cause in dict.fromkeys(finding.cause for finding in (*before.findings, *after.findings)):
+        old, new = ([finding for finding in side.findings if finding.cause == cause] for side in (before, after))
+        old_bytes, new_bytes = _bytes_of(cause, old), _bytes_of(cause, new)
+        delta_bytes = _bytes_of(cause, came) - _bytes_of(cause, went)
+        if cause == "fragmentation":  # its bytes lie between the buffers
+            delta_bytes = new_bytes - old_bytes
+        if delta_bytes or bool(old) != bool(new):
+            sources = tuple(dict.fromkeys(source for finding in new or old for source in finding.sources))
+            status = _status(bool(old), bool(new), delta_bytes)
+            changes.append(Change(delta_bytes, cause, sources, status, cause, old_bytes, new_bytes))
+
+    lost, gained = _bytes_without_cause(went), _bytes_without_cause(came)
+    for kind, source in dict.fromkeys([*lost, *gained]):
+        if delta_bytes := gained[kind, source] - lost[kind, source]:
+            status = _status((kind, source) in lost, (kind, source) in gained, delta_bytes)
+            changes.append(Change(delta_bytes, None, (source,) if source else (), status, kind))
+
     whole_bytes = after.timeline.allocated_bytes - before.timeline.allocated_bytes
     if rest_bytes := whole_bytes - sum(change.delta_bytes for change in changes):
         changes.append(Change(rest_bytes, None, (), _status(True, True, rest_bytes), "packing loss"))
@@ -105,41 +130,12 @@ def difference(before: Explanation, after: Explanation) -> Difference:
     return Difference(before, after, tuple(changes), tuple(came), tuple(went))
 
 
-def _changes_by_cause(
-    before: Explanation, after: Explanation, went: Sequence[LiveBuffer], came: Sequence[LiveBuffer]
-) -> Iterator[Change]:
-    for cause in dict.fromkeys(finding.cause for finding in (*before.findings, *after.findings)):
-        old, new = _findings_of(cause, before), _findings_of(cause, after)
-        old_bytes, new_bytes = _bytes_of(cause, old), _bytes_of(cause, new)
-        if cause == "fragmentation":  # its bytes lie between the buffers
-            delta_bytes = new_bytes - old_bytes
-        else:
-            delta_bytes = _bytes_of(cause, came) - _bytes_of(cause, went)
-        if delta_bytes or bool(old) != bool(new):
-            sources = tuple(dict.fromkeys(source for finding in new or old for source in finding.sources))
-            status = _status(bool(old), bool(new), delta_bytes)
-            yield Change(delta_bytes, cause, sources, status, cause, old_bytes, new_bytes)
-
-
-def _findings_of(cause: str, explanation: Explanation) -> list[Finding]:
-    return [finding for finding in explanation.findings if finding.cause == cause]
-
-
 def _bytes_of(cause: str, holders: Sequence[Finding | LiveBuffer]) -> int:
     return sum(holder.bytes for holder in holders if holder.cause == cause)
 
 
-def _changes_without_cause(went: Sequence[LiveBuffer], came: Sequence[LiveBuffer]) -> Iterator[Change]:
-    old, new = _bytes_without_cause(went), _bytes_without_cause(came)
-    for key in dict.fromkeys([*old, *new]):
-        kind, source = key
-        if delta_bytes := new[key] - old[key]:
-            sources = (source,) if source else ()
-            yield Change(delta_bytes, None, sources, _status(key in old, key in new, delta_bytes), kind)
-
-
 def _bytes_without_cause(buffers: Sequence[LiveBuffer]) -> Counter[tuple[str, Source | None]]:
-    """By kind, and temporaries by source line too."""
+    """Adds up the buffers that no finding holds, by kind. Temporaries are also told apart by source line."""
     sizes: Counter[tuple[str, Source | None]] = Counter()
     for buffer in buffers:
         if buffer.cause is None:
@@ -155,17 +151,10 @@ def _status(was_there: bool, is_there: bool, delta_bytes: int) -> str:
     return "grew" if delta_bytes > 0 else "shrank"
 
 
-def _unmatched(old: Sequence[LiveBuffer], new: Sequence[LiveBuffer]) -> tuple[list[LiveBuffer], list[LiveBuffer]]:
-    went, came = list(old), list(new)
-    for key in _KEYS:
-        went, came = _without_partners(went, came, key), _without_partners(came, went, key)
-    return went, came
-
-
 def _without_partners(
     buffers: Sequence[LiveBuffer], others: Sequence[LiveBuffer], key: Callable[[LiveBuffer], object]
 ) -> list[LiveBuffer]:
-    """Each of `others` is the partner of one like buffer at most."""
+    """Returns the buffers that have no like buffer among `others`, each of which can be a partner only once."""
 
     def likeness(buffer: LiveBuffer) -> object:
         return buffer.kind, buffer.shape, buffer.bytes, key(buffer)

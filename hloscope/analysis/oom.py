@@ -35,17 +35,17 @@ _WARNINGS = {
 class Failure:
     verdict: str
     requested_bytes: int | None
-    """Read from the log, which may have rounded it."""
+    """The size is read from the log, which may have rounded it."""
     module: str | None
     buffers: tuple[LogBuffer, ...]
     evidence: str
     remedy: str
     findings: tuple[LogFinding, ...]
     source: Source | None
-    """The user's innermost line in the traceback."""
+    """This is the user's innermost line in the traceback."""
     is_cut: bool
     memory_space: str = "device"
-    """What ran out: "device", "host", or "vmem" for any small memory on the chip."""
+    """What ran out is "device", "host", or "vmem" for any small memory on the chip."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,10 @@ def explain_hint(hint: Hint) -> LogWarning:
 def judge(
     incident: Incident, *, plan_bytes: int | None = None, limit_bytes: int | None = None, pool: Pool | None = None
 ) -> Failure:
-    """The options come from the failed module's dump, if there is one."""
+    """Gives a failure its verdict, remedy and findings.
+
+    The options come from the failed module's dump, if there is one.
+    """
     incident = replace(incident, sizes=_known_sizes(incident, plan_bytes, limit_bytes))
     verdict, evidence = verdict_of(incident)
     buffers = [replace(b, source=None) if b.source and is_library(b.source.file) else b for b in incident.buffers]
@@ -77,7 +80,7 @@ def judge(
         f"{evidence} {split_of(incident) if has_causes else ''}".rstrip(),
         remedy_for(verdict, incident, pool or Pool()),
         tuple(findings_in(incident, buffers) if has_causes else ()),
-        _innermost_user_line(incident.frames),
+        next((frame for frame in reversed(incident.frames) if not is_library(frame.file)), None),
         "cut" in incident.marks,
         incident.space,
     )
@@ -95,7 +98,3 @@ def _known_sizes(incident: Incident, plan_bytes: int | None, limit_bytes: int | 
     if plan_bytes and (incident.space == "device" or not incident.marks & {"pinned", "tpu_compile", "on_chip"}):
         sizes["total"] = plan_bytes
     return sizes
-
-
-def _innermost_user_line(frames: list[Source]) -> Source | None:
-    return next((frame for frame in reversed(frames) if not is_library(frame.file)), None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from hloscope.dumps import files as roles
@@ -21,13 +21,18 @@ _OPTIMISED = re.compile(r"kind=k\w+, calls=|to_apply=%?parallel_")
 _LONG_HEAD_BYTES = 64 * MIB
 """A file's role is found in bounded time and memory. Only reading the module meets the size limits."""
 _MOST_COMPARED = 100
-"""Keeps a folder of thousands of renamed files from comparing each with every other."""
+"""A renamed file is compared with only this many others, since a folder may hold thousands."""
 # A value's name, in any of the three files of a plan: "<36 cond.1{0} (phi) @0>" or "    cond.1{0}:16-18"
 _VALUE_NAME = re.compile(r"<\d+ ([^\s{>]+)|^ +([^\s{:]+)\{[\d,]*\}:\d", re.M)
 
 
 def group_files(directory: str, files: Mapping[str, DumpFile]) -> list[ModuleFiles]:
-    """In order of id."""
+    """Sorts a directory's files into modules, in order of id.
+
+    Files under XLA's names are grouped by id and module name. Where a role then has two different files, the group is
+    split into runs. Renamed files are recognised by content, optimised HLO first, and each joins a module that lacks
+    its role. So "a.txt" with HLO and "b.txt" with a buffer assignment become one module.
+    """
     groups: dict[int, dict[str, list[tuple[FileName, DumpFile]]]] = {}
     loose = []
     for file_name in sorted(files):
@@ -47,7 +52,7 @@ def group_files(directory: str, files: Mapping[str, DumpFile]) -> list[ModuleFil
 
 
 def head_of(file: DumpFile, size_bytes: int = SEARCHED_BYTES) -> str:
-    """Enough to tell what a file is. Empty if it cannot be read."""
+    """Reads enough of a file to tell what it is, and returns nothing if it cannot be read."""
     try:
         return read_text(file, head_bytes=size_bytes)
     except HloscopeError:
@@ -55,7 +60,7 @@ def head_of(file: DumpFile, size_bytes: int = SEARCHED_BYTES) -> str:
 
 
 def recognise(file: DumpFile) -> tuple[str, str] | None:
-    """A file's role, and its module's name if it tells."""
+    """Returns a file's role, and its module's name if it tells."""
     head = head_of(file)
     if header := HEADER.match(head):
         is_optimised = "is_scheduled=true" in header[2] or _OPTIMISED.search(head_of(file, _LONG_HEAD_BYTES))
@@ -100,22 +105,14 @@ def _is_same(one: DumpFile, other: DumpFile) -> bool:
 def _adopt(modules: list[ModuleFiles], directory: str, role: str, name: str, file: DumpFile) -> None:
     """Gives a renamed file to the module that lacks it. Reading the module later checks that they agree."""
     related = [at for at, module in enumerate(modules) if not name or module.name in (name, "")]
-    if _is_copy(file, role, map(modules.__getitem__, related[:_MOST_COMPARED])):
+    if any(role in modules[at].files and _is_same(modules[at].files[role], file) for at in related[:_MOST_COMPARED]):
         return
     lacking = [at for at in related if role not in modules[at].files]
     if lacking:
-        at = lacking[0] if name else _owner(modules, lacking, file)
+        at = lacking[0] if name or len(lacking) == 1 else min(lacking, key=lambda at: _mismatch(modules[at], file))
         modules[at] = replace(modules[at], name=modules[at].name or name, files={**modules[at].files, role: file})
     else:
         modules.append(ModuleFiles(directory, None, name, None, {role: file}))
-
-
-def _is_copy(file: DumpFile, role: str, modules: Iterable[ModuleFiles]) -> bool:
-    return any(role in module.files and _is_same(module.files[role], file) for module in modules)
-
-
-def _owner(modules: list[ModuleFiles], candidates: list[int], plan: DumpFile) -> int:
-    return candidates[0] if len(candidates) == 1 else min(candidates, key=lambda at: _mismatch(modules[at], plan))
 
 
 def _mismatch(module: ModuleFiles, file: DumpFile) -> tuple[int, int]:

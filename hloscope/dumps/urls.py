@@ -22,9 +22,9 @@ _MAX_FOLDER_DEPTH = 40
 class Download(NamedTuple):
     folder: str
     url: str
-    """What the folder stands for."""
+    """The folder is a copy of what lies at this URL."""
     name: str
-    """The file in it that was asked for, if any."""
+    """This names the file in the folder that was asked for, and is empty if the URL is a folder's."""
     left_out: list[str]
 
 
@@ -33,7 +33,14 @@ def is_url(path: str) -> bool:
 
 
 def download(url: str) -> Download:
-    system, path = _file_system(url)
+    try:
+        import fsspec
+
+        system, path = fsspec.core.url_to_fs(url)
+    except ImportError as error:
+        raise MissingDependencyError(f"Reading {url} ({error})", "'fsspec[http]' (or gcsfs, s3fs)") from None
+    except ValueError as error:
+        raise HloscopeError(f"{url}: is not a URL that fsspec can read ({error}).") from None
     url, path = url.rstrip("/"), path.rstrip("/")
     with _reading(url):
         is_file = _is_file(system, path)
@@ -51,18 +58,6 @@ def download(url: str) -> Download:
     return Download(folder, url.rpartition("/")[0] if name else url, _plain(path, top).lstrip("/"), left_out)
 
 
-def _file_system(url: str) -> tuple[Any, str]:
-    try:
-        import fsspec
-
-        system, path = fsspec.core.url_to_fs(url)
-    except ImportError as error:
-        raise MissingDependencyError(f"Reading {url} ({error})", "'fsspec[http]' (or gcsfs, s3fs)") from None
-    except ValueError as error:
-        raise HloscopeError(f"{url}: is not a URL that fsspec can read ({error}).") from None
-    return system, path
-
-
 def _is_file(system: Any, path: str) -> bool:
     """fsspec's own `isfile` and `find` hide errors, so that a busy server would look like an empty one."""
     try:
@@ -72,16 +67,13 @@ def _is_file(system: Any, path: str) -> bool:
             raise
         return False  # some servers know a folder only with its last slash; listing it will tell
     # A web server answers for a folder with a page of links.
-    return bool(info["type"] == "file" and info.get("mimetype") != "text/html") or _is_dump_name(path)
-
-
-def _is_dump_name(path: str) -> bool:
     name = _plain(path, "").rpartition("/")[2]
-    return bool(read_file_name(name) or ARCHIVE_NAME.search(name))
+    is_page = info["type"] != "file" or info.get("mimetype") == "text/html"
+    return not is_page or bool(read_file_name(name) or ARCHIVE_NAME.search(name))
 
 
 def _beside(system: Any, path: str) -> list[str]:
-    """The other files of the same module."""
+    """Returns the other files of the same module."""
     top = path.rpartition("/")[0]
     own = read_file_name(_plain(path, top)[1:])
     if own is None:
@@ -121,7 +113,7 @@ def _blocks(system: Any, path: str, allowance: Allowance) -> Iterator[bytes]:
 
 
 def _plain(path: str, top: str) -> str:
-    """A path below `top`, without a web address's escapes and query."""
+    """Returns a path below `top`, without a web address's escapes and query."""
     relative = path.removeprefix(top)
     from urllib.parse import unquote
 

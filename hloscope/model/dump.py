@@ -14,7 +14,6 @@ from hloscope.model.shapes import Shape
 @dataclass(frozen=True)
 class Dump:
     path: str
-    """The module's main file."""
     name: str
     number: int | None
     backend: str | None
@@ -23,21 +22,17 @@ class Dump:
     assignment: Assignment | None
     live_ranges: LiveRanges | None
     notes: tuple[str, ...] = ()
-    """What is missing, and why."""
+    """The notes say what is missing, and why."""
     device: str | None = None
     device_bytes: int | None = None
     device_figures: Device | None = None
-    """From the dump's own spec where it gives them, and else from the table."""
+    """The figures come from the dump's own spec where it gives them, and else from the table."""
 
     @cached_property
     def arguments(self) -> list[Shape]:
-        """In order. For a sharded program they are the whole arrays, if the unoptimised module is there."""
-        module = self._module_with_whole_shapes()
-        parameters = module.parameters if module else {}
-        return [array for number in sorted(parameters) for array in parameters[number].shape.arrays()]
-
-    def _module_with_whole_shapes(self) -> Module | None:
+        """Lists the arguments in order. A sharded program's are whole arrays, if the unoptimised module is there."""
         module = self.unoptimised or self.optimised
         if module and self.optimised and max(module.partitions, self.optimised.partitions) == 1:
-            return self.optimised  # the same shapes, and it is parsed already
-        return module
+            module = self.optimised  # it has the same shapes, and is parsed already
+        parameters = module.parameters if module else {}
+        return [array for number in sorted(parameters) for array in parameters[number].shape.arrays()]

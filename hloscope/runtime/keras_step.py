@@ -14,24 +14,21 @@ from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.model.errors import HloscopeError
 from hloscope.model.targets import Target
 from hloscope.runtime.argument_names import Leaf
-from hloscope.runtime.subject import FunctionSubject, Measured, Options, RunsAsGraph, cannot_trace
+from hloscope.runtime.subject import FunctionSubject, Measured, Options, cannot_trace
 
 
 def keras_subject(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> KerasSubject:
     if keras.backend.backend() not in (JAX, TENSORFLOW):
         raise HloscopeError("only Keras 3 models on JAX or TensorFlow can be passed. Use `hloscope run` on the script.")
-    if not _is_built(model) or getattr(model, "optimizer", None) is None:
+    # A model with a `train_step` and no `call`, such as a GAN, is never built itself.
+    is_built = model.built or (model.layers and all(layer.built for layer in model.layers))
+    if not is_built or getattr(model, "optimizer", None) is None:
         raise HloscopeError("the model has no training step yet. Build it, and call model.compile(optimizer, loss).")
     names = ("x", "y", "sample_weight")
     data = (*args, *(kwargs[name] for name in names[len(args) :] if name in kwargs))
     if not 1 <= len(data) <= 3 or len(data) != len(args) + len(kwargs):
         raise HloscopeError("a Keras model takes one batch, as in analyze(model, x, y), and optionally sample_weight.")
     return KerasSubject(model, data, keras.backend.backend())
-
-
-def _is_built(model: Any) -> bool:
-    """A model with a `train_step` and no `call`, such as a GAN, is never built itself."""
-    return bool(model.built or (model.layers and all(layer.built for layer in model.layers)))
 
 
 @dataclass
@@ -57,8 +54,7 @@ class KerasSubject:
 
     def graph_mode_bytes(self, steps: int) -> int:
         with self.step() as step:
-            assert isinstance(step, RunsAsGraph)
-            return step.graph_mode_bytes(steps)
+            return int(step.graph_mode_bytes(steps))
 
     def leaves(self) -> Mapping[str, Leaf]:
         if self.framework != JAX:
@@ -72,11 +68,11 @@ class KerasSubject:
 
     @property
     def batch(self) -> Any:
-        """As `fit` hands it to `train_step`."""
+        """Returns the batch as `fit` hands it to `train_step`."""
         return self.args if len(self.args) > 1 else self.args[0]
 
     def state(self) -> tuple[list[Any], ...]:
-        """As `train_step` takes it on JAX."""
+        """Returns the variables in the groups in which `train_step` takes them on JAX."""
         model = self.model
         return (
             model.trainable_variables,
@@ -86,12 +82,15 @@ class KerasSubject:
         )
 
     def optimizers(self) -> dict[str, Any]:
-        """By attribute. A `train_step` of the user's may have several."""
+        """Returns the model's optimizers by attribute. A `train_step` of the user's may have several."""
         return {name: each for name, each in vars(self.model).items() if isinstance(each, keras.Optimizer)}
 
     @contextlib.contextmanager
     def step(self) -> Iterator[Any]:
-        """The framework's subject. Tracing builds an optimizer, so one that is not built yet is swapped for a twin."""
+        """Yields the framework's subject.
+
+        Tracing builds an optimizer, so one that is not built yet is swapped for a twin.
+        """
         model, own = self.model, self.optimizers()
         unbuilt = {id(each): each for each in own.values() if not each.built}
         try:
@@ -126,7 +125,10 @@ class KerasSubject:
 
 
 def untraced(train_step: Callable[..., Any]) -> Callable[..., Any]:
-    """JAX keeps the trace of a bound method, and would miss any change to the layers."""
+    """Wraps a step in a new function.
+
+    JAX keeps the trace of a bound method, and would miss any change to the layers.
+    """
 
     @functools.wraps(train_step)
     def fresh(*args: Any, **kwargs: Any) -> Any:

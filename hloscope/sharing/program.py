@@ -20,7 +20,7 @@ from hloscope.parse.shapes import parse_shape
 from hloscope.sharing.allowed import CALLEE_KEYS
 
 Body = list[Instruction]
-"""Operands come first, and the root last."""
+"""In a body, operands come before their readers, and the root comes last."""
 _DROPPED_KEYS = ("sharding", "control-predecessors", "backend_config")
 _MAX_INLINING = 100
 """Deeper calls stay calls, which keeps inlining within Python's recursion limit."""
@@ -30,7 +30,7 @@ _MAX_INLINING = 100
 class Program:
     name: str
     bodies: Mapping[str, Body]
-    """Callees first."""
+    """Callees come before their callers."""
     entry: str
     attributes: Attributes = AttributeText()
 
@@ -45,7 +45,7 @@ class Program:
         return module_text(Module(self.name, self.attributes, computations, self.entry, {}))
 
     def with_bodies(self, changed: Mapping[str, Body], entry: str | None = None) -> Program:
-        """Tidied: without what no result needs."""
+        """Returns the program with these bodies changed, and without whatever no result then needs."""
         program = _without_dead_code(Program(self.name, {**self.bodies, **changed}, entry or self.entry))
         while (narrower := _without_dead_code(_narrowed(program))).size < program.size:
             program = narrower
@@ -55,17 +55,8 @@ class Program:
 def make(
     name: str, opcode: str, shape: Shape, operands: Iterable[str] = (), literal: str = "", **attributes: object
 ) -> Instruction:
-    return Instruction(
-        name,
-        opcode,
-        shape,
-        list(operands),
-        literal,
-        attributes_of((key, str(value)) for key, value in attributes.items()),
-        "",
-        None,
-        "",
-    )
+    text = attributes_of((key, str(value)) for key, value in attributes.items())
+    return Instruction(name, opcode, shape, list(operands), literal, text, op_name="", location=None, computation="")
 
 
 def tuple_of(name: str, elements: Iterable[Instruction]) -> Instruction:
@@ -88,7 +79,7 @@ def zeros_like(instruction: Instruction) -> Body:
 
 
 def called_by(instruction: Instruction) -> tuple[str, ...]:
-    """Unlike `Instruction.callees`, also those that never get steps of their own, such as a scatter's."""
+    """Names every computation that an instruction calls, even one that gets no steps, such as a scatter's."""
     return _called_in(instruction.attributes)
 
 
@@ -99,7 +90,10 @@ def _called_in(attributes: Attributes) -> tuple[str, ...]:
 
 
 def from_module(module: Module) -> Program:
-    """For an anonymised module. Calls are inlined, hidden tuple elements are spelled out, and sharding is dropped."""
+    """Makes a program from an anonymised module.
+
+    Calls are inlined, hidden tuple elements are spelled out, and sharding is dropped.
+    """
     check_inlined_size(module)
     numbers = itertools.count()
     bodies = {}
@@ -137,7 +131,9 @@ def _inline(
     for instruction in computation.instructions.values():
         operands = list(map(resolve, instruction.operands))
         op_name = framework.name_in_call(call[0].op_name if call else "", instruction.op_name)
-        own = _portable(instruction, operands, op_name)
+        # What ties it to one device, or to the original's tables, is dropped.
+        kept = attributes_of(pair for pair in instruction.attributes.pairs if pair[0] not in _DROPPED_KEYS)
+        own = instruction._replace(operands=[o.name for o in operands], op_name=op_name, attributes=kept, location=None)
         if call and instruction.opcode == "parameter":
             known[instruction.name] = call[1][int(instruction.literal)]
         elif instruction.opcode == "call" and depth < _MAX_INLINING:
@@ -151,15 +147,8 @@ def _inline(
     return known[computation.root.name]
 
 
-def _portable(instruction: Instruction, operands: Body, op_name: str) -> Instruction:
-    """Without what ties it to one device or to the original's tables."""
-    attributes = attributes_of(pair for pair in instruction.attributes.pairs if pair[0] not in _DROPPED_KEYS)
-    names = [operand.name for operand in operands]
-    return instruction._replace(operands=names, op_name=op_name, attributes=attributes, location=None)
-
-
 def bypassed(body: Body, stand_ins: Mapping[str, str]) -> Body:
-    """Readers of each key read its value instead."""
+    """Removes the instructions that have a stand-in, and makes their readers read that instead."""
 
     def final(name: str) -> str:
         while name in stand_ins:
@@ -178,7 +167,8 @@ def _without_dead_code(program: Program, *, keep_arguments: bool = False) -> Pro
         if name not in wanted:
             continue
         if name == program.entry and not keep_arguments:
-            bodies[name] = _with_parameters_renumbered(_needed(_simplified(body), keep_parameters=False))
+            kept, numbers = _needed(_simplified(body), keep_parameters=False), itertools.count()
+            bodies[name] = [i._replace(literal=str(next(numbers))) if i.opcode == "parameter" else i for i in kept]
         else:
             bodies[name] = _needed(_simplified(body), keep_parameters=True)
         for instruction in bodies[name]:
@@ -196,23 +186,19 @@ def _needed(body: Body, *, keep_parameters: bool) -> Body:
     return kept[::-1]
 
 
-def _with_parameters_renumbered(body: Body) -> Body:
-    numbers = itertools.count()
-    return [i._replace(literal=str(next(numbers))) if i.opcode == "parameter" else i for i in body]
-
-
 def _simplified(body: Body) -> Body:
-    """Without what only renames a value, and with each constant and tuple element once."""
+    """Drops the ops that only rename a value, and keeps each constant and tuple element once."""
     by_name = {instruction.name: instruction for instruction in body}
     stand_ins: dict[str, str] = {}
     first: dict[object, str] = {}
     for instruction in body[:-1]:
         operands = [stand_ins.get(name, name) for name in instruction.operands]
         same = instruction.name
+        opcode, dimensions = instruction.opcode, instruction.shape.dimensions
         if operands and (original := _renamed_value(instruction, by_name[operands[0]])):
             same = stand_ins.get(original, original)
-        elif _is_worth_merging(instruction):
-            key = (instruction.opcode, instruction.shape.text, instruction.literal, instruction.attributes, *operands)
+        elif opcode in ("get-tuple-element", "broadcast") or (opcode == "constant" and not dimensions):
+            key = (opcode, instruction.shape.text, instruction.literal, instruction.attributes, *operands)
             same = first.setdefault(key, same)
         if same != instruction.name:
             stand_ins[instruction.name] = same
@@ -220,21 +206,14 @@ def _simplified(body: Body) -> Body:
 
 
 def _renamed_value(instruction: Instruction, operand: Instruction) -> str | None:
-    """The value that the instruction merely hands on, if it does."""
+    """Returns the value that the instruction merely hands on, if it does."""
     if instruction.opcode == "get-tuple-element" and operand.opcode == "tuple":
         return operand.operands[instruction.tuple_index]
-    return operand.name if operand.shape.text == instruction.shape.text and _changes_nothing(instruction) else None
-
-
-def _is_worth_merging(instruction: Instruction) -> bool:
-    is_scalar_constant = instruction.opcode == "constant" and not instruction.shape.dimensions
-    return is_scalar_constant or instruction.opcode in ("get-tuple-element", "broadcast")
-
-
-def _changes_nothing(instruction: Instruction) -> bool:
+    if operand.shape.text != instruction.shape.text:
+        return None
     in_order = tuple(range(len(instruction.shape.dimensions)))
     is_identity = instruction.opcode in ("transpose", "broadcast") and instruction.attributes.dimensions == in_order
-    return is_identity or instruction.opcode in ("reshape", "convert", "copy")
+    return operand.name if is_identity or instruction.opcode in ("reshape", "convert", "copy") else None
 
 
 def _narrowed(program: Program) -> Program:
@@ -249,7 +228,6 @@ def _narrowed(program: Program) -> Program:
 
 
 def _without_unread_results(bodies: Mapping[str, Body], entry: str, name: str) -> dict[str, Body]:
-    """The bodies that change."""
     conditional = next(instruction for instruction in bodies[entry] if instruction.name == name)
     branches, read = conditional.callees(), _read_elements(bodies[entry], conditional)
     if not read or any(bodies[branch][-1].opcode != "tuple" for branch in branches):
@@ -263,7 +241,6 @@ def _without_unread_results(bodies: Mapping[str, Body], entry: str, name: str) -
 
 
 def _without_unread_operands(bodies: Mapping[str, Body], entry: str, name: str) -> dict[str, Body]:
-    """The bodies that change."""
     body = bodies[entry]
     names = [instruction.name for instruction in body]
     position = names.index(name)
@@ -287,7 +264,7 @@ def _part_of_tuple(name: str, body: Body, whole: Instruction, kept: Iterable[int
 
 
 def _read_elements(body: Body, whole: Instruction) -> list[int] | None:
-    """None if the tuple is also used whole."""
+    """Returns the positions of a tuple's elements that the body reads, or None if the tuple is also used whole."""
     readers = [instruction for instruction in body if whole.name in instruction.operands]
     if not whole.shape.is_tuple or body[-1].name == whole.name or any(r.opcode != "get-tuple-element" for r in readers):
         return None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
-import importlib
 import json
 import os
 import re
@@ -14,12 +13,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import flags
+from . import flags, jax_private
 from .patching import once_imported, patched
 from .steps import StepCounter
 
 SETTINGS = "HLOSCOPE_AGENT"
-"""The environment variable that holds the settings, as JSON."""
+"""This environment variable holds the settings, as JSON."""
 REPORT_PREFIX = "agent-"
 
 
@@ -31,7 +30,7 @@ def start() -> None:
 class _Agent:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings, self._mode = settings, settings["mode"]
-        self._patches = contextlib.ExitStack()  # never closed
+        self._patches = contextlib.ExitStack()  # the patches last as long as the process
         self._recorders: list[Any] = []
         self._report: dict[str, Any] = {"versions": {}, "graph_mode_peaks": [], "replicas": 1}
         self._folder = ""
@@ -77,9 +76,9 @@ class _Agent:
     def _prepare_jax(self) -> None:
         jax = self._prepare("jax")
         if self._mode == "dump":
-            self._attempt(self._keep_cache_off)
+            self._attempt(lambda: jax_private.keep_cache_off(self._patches))
         if counter := self._counter:
-            self._attempt(lambda: self._patches.enter_context(counter.in_jax()))
+            self._attempt(lambda: jax_private.before_each_step(self._patches, counter.count))
         if self._settings.get("memory_fraction"):
             self._attempt(self._limit_jax)
         if self._mode == "eager" and self._settings["framework"] == "jax":
@@ -90,13 +89,8 @@ class _Agent:
             self._patches.enter_context(recorder.watching())
             self._patches.enter_context(patched(jax, "jit", functools.partial(self._stepping_jit, jax_eager, recorder)))
 
-    def _keep_cache_off(self) -> None:
-        """A hit dumps no plan, and a script can overrule JAX_ENABLE_COMPILATION_CACHE in several ways."""
-        cache = importlib.import_module("jax._src.compilation_cache")
-        self._patches.enter_context(patched(cache, "_is_cache_enabled", lambda original: lambda: False))
-
     def _limit_jax(self) -> None:
-        """Acts where the GPU's options are read, since until then the script may set either variable."""
+        """Sets the pool's fraction where the GPU's options are read, since until then the script may change it."""
 
         def wrap(original: Any) -> Any:
             def options(*args: Any, **kwargs: Any) -> Any:
@@ -108,8 +102,7 @@ class _Agent:
 
             return options
 
-        client = importlib.import_module("jaxlib.xla_client")
-        self._patches.enter_context(patched(client, "generate_pjrt_gpu_plugin_options", wrap))
+        jax_private.wrap_gpu_options(self._patches, wrap)
 
     def _stepping_jit(self, jax_eager: Any, recorder: Any, original: Any) -> Any:
         @functools.wraps(original)
@@ -139,18 +132,27 @@ class _Agent:
 
     def _prepare_tensorflow(self) -> None:
         tf = self._prepare("tensorflow")
-        self._attempt(self._count_replicas)
+        from .tf_replicas import noting_replicas
+
+        def note(count: int) -> None:
+            self._report["replicas"] = max(count, self._report["replicas"])
+
+        self._attempt(lambda: self._patches.enter_context(noting_replicas(note)))
         if self._mode == "dump":
             from .tf_lines import users_lines
+            from .tf_variables import noting_variables
 
             self._patches.enter_context(users_lines())
-            self._attempt(self._name_variables)
+            self._attempt(lambda: self._patches.enter_context(noting_variables(self._report.setdefault("inputs", {}))))
         if self._counter:
             from .tf_eager import function_class
 
             self._patches.enter_context(self._counter.in_tensorflow(tf, function_class()))
         if self._settings.get("limit_bytes"):
-            self._limit_tensorflow(tf)
+            limit = [tf.config.LogicalDeviceConfiguration(memory_limit=self._settings["limit_bytes"] >> 20)]
+            for device in tf.config.list_physical_devices("GPU"):
+                tf.config.set_logical_device_configuration(device, limit)
+                tf.config.experimental.set_memory_growth = lambda *args, **kwargs: None  # a limit forbids growth
         if self._mode == "dump" or self._settings["framework"] != "tensorflow":
             return
         from . import tf_eager
@@ -167,25 +169,6 @@ class _Agent:
         self._patches.enter_context(
             patched(function, "__call__", functools.partial(self._eager_call, tf_eager, recorder))
         )
-
-    def _name_variables(self) -> None:
-        from .tf_variables import noting_variables
-
-        self._patches.enter_context(noting_variables(self._report.setdefault("inputs", {})))
-
-    def _count_replicas(self) -> None:
-        from .tf_replicas import noting_replicas
-
-        def note(count: int) -> None:
-            self._report["replicas"] = max(count, self._report["replicas"])
-
-        self._patches.enter_context(noting_replicas(note))
-
-    def _limit_tensorflow(self, tf: Any) -> None:
-        limit = [tf.config.LogicalDeviceConfiguration(memory_limit=self._settings["limit_bytes"] >> 20)]
-        for device in tf.config.list_physical_devices("GPU"):
-            tf.config.set_logical_device_configuration(device, limit)
-            tf.config.experimental.set_memory_growth = lambda *args, **kwargs: None  # it refuses a limited device
 
     def _eager_call(self, tf_eager: Any, recorder: Any, original: Any) -> Any:
         def call(function: Any, *args: Any, **kwargs: Any) -> Any:

@@ -22,7 +22,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def shape_text(dtype: str, dimensions: Any) -> str:
-    """As XLA writes it: f32[8,128]."""
+    """Writes a shape as XLA does, such as f32[8,128]."""
     short = next((xla + dtype[len(name) :] for name, xla in _TYPE_NAMES if dtype.startswith(name)), dtype)
     return f"{short}[{','.join(str(size) for size in dimensions)}]"
 
@@ -34,7 +34,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self.series: dict[tuple[str, ...], Json] = {}
-        """By the shapes of the arguments: a short last batch is another program."""
+        """Each set of argument shapes has its own series, since a short last batch is another program."""
         self.is_in_step = False
         self.begin([])
 
@@ -44,7 +44,7 @@ class Recorder:
         self._open: dict[object, list[Any]] = {}
         self._branches: list[str] = []
         self.resident_bytes = 0
-        """What the step uses that was there before it. Known only once the step has ended."""
+        """This counts what the step uses that was there before it, which is known only once the step has ended."""
 
     def made(self, key: object, size_bytes: int, shape: str) -> None:
         if len(self._ops) < MAX_OPS:
@@ -84,14 +84,10 @@ class Recorder:
         finally:
             self.is_in_step = False
 
-    def _run(self) -> Json:
-        """The step's ops, of which there is always one, and the arrays that they made."""
+    def end(self, shapes: list[str], out_of_memory: bool = False) -> None:
         ops = [[*op[:3], op[3] + self.resident_bytes] for op in self._ops] or [["", None, None, self.resident_bytes]]
         arrays = [[first, len(ops) - 1 if last is None else last, *rest] for first, last, *rest in self._arrays]
-        return {"ops": ops, "arrays": [array for array in arrays if array[0] < len(ops)]}
-
-    def end(self, shapes: list[str], out_of_memory: bool = False) -> None:
-        run = self._run()
+        run = {"ops": ops, "arrays": [array for array in arrays if array[0] < len(ops)]}
         peak_bytes = max(op[3] for op in run["ops"])
         series = self.series.setdefault(tuple(shapes), {"arguments": shapes, "method": self.method, "steps": []})
         peaks = [step["peak_bytes"] for step in series["steps"]]

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .patching import patched
 
-Inputs = list[tuple[str, list[int]]]
-"""Name and dimensions, in the order of the module's parameters. Only variables have a name."""
+if TYPE_CHECKING:  # Python 3.8 cannot evaluate this
+    Inputs = list[tuple[str, list[int]]]
+    """Each input has a name and dimensions, in the order of the module's parameters. Only a variable's name is set."""
 
 
 def inputs_of(function: Any) -> Inputs:
-    """Of a concrete function. Empty if it has no variables, or a shape is not fully known."""
+    """Lists a concrete function's inputs. The list is empty if it has no variables, or a shape is not fully known."""
     try:
         variables = {id(variable.handle): variable for variable in function.variables}
         captured = function.captured_inputs
@@ -27,7 +28,7 @@ def inputs_of(function: Any) -> Inputs:
 
 
 def noting_variables(found: dict[str, Inputs]) -> contextlib.AbstractContextManager[None]:
-    """Adds each function that is traced, under its name."""
+    """Adds the inputs of each function that the block traces to `found`, under the function's name."""
     from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 
     def wrap(original: Any) -> Any:

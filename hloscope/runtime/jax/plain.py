@@ -14,7 +14,7 @@ from hloscope.runtime.jax.object_state import refusing_updates, state_key
 
 _NUMBERS = (bool, int, float, complex)
 _OWNER = "hloscope_owner"
-"""The keyword that carries the state of a method's object, or of a partial function's values, into the jit's cache."""
+"""This keyword carries the state of a method's object, or of a partial function's values, into the jit's cache."""
 
 Result = TypeVar("Result")
 
@@ -31,7 +31,7 @@ class _Static:
 @dataclass(frozen=True)
 class PlainJit:
     jitted: Any
-    """Takes and returns what cannot be traced inside a `_Static`."""
+    """The jitted function takes and returns what cannot be traced inside a `_Static`."""
     function: Any
     traces_numbers: bool
 
@@ -60,7 +60,10 @@ def first_that_works(
 
 
 def plain_jit(jit: Callable[[Any], Any], function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> PlainJit:
-    """For calls like this one. It is settled by tracing, since a call that is tried twice could have effects twice."""
+    """Jits a function for calls like this one.
+
+    Whether numbers are traced is settled by tracing, since a call that is tried twice could have its effects twice.
+    """
 
     def traced(candidate: PlainJit) -> PlainJit:
         if _has_numbers((args, kwargs)):
@@ -80,7 +83,10 @@ def _holding(function: Any) -> Callable[..., Any]:
         with refusing_updates([function, *(leaf.value for leaf in held if isinstance(leaf, _Static))]):
             return _held(function(*args, **kwargs), _is_traceable)
 
-    holding.__name__ = _name(function)
+    named = function
+    while isinstance(named, functools.partial):
+        named = named.func
+    holding.__name__ = str(getattr(named, "__name__", type(named).__name__))
     return holding
 
 
@@ -98,12 +104,6 @@ def _is_held(item: Any) -> bool:
 
 def _keyed(value: Any) -> _Static:
     return _Static(value, state_key(value))
-
-
-def _name(function: Any) -> str:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def _has_numbers(tree: Any) -> bool:

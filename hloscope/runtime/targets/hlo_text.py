@@ -40,7 +40,7 @@ class HloSubject:
     text: str
     process: CompilerProcess
     seconds: float | None = None
-    """The time limit, which includes starting the process if it is not running."""
+    """The time limit includes starting the process if it is not running."""
     replicas: int = 1
     can_donate = False
 
@@ -53,7 +53,10 @@ class HloSubject:
 
 
 def process_for(target: Target) -> CompilerProcess:
-    """The one child for these devices. It starts with the first request, and stays warm until the program ends."""
+    """Returns the one child for these devices.
+
+    It starts with the first request, and stays warm until the program ends.
+    """
     key = (target.spec, target.count, os.environ.get("XLA_FLAGS"))  # XLA reads its flags once
     return _processes.setdefault(key, CompilerProcess(target))
 
@@ -85,14 +88,22 @@ class CompilerProcess:
         self.close()
 
     def start(self, seconds: float | None = None) -> None:
-        """Raises `HloscopeError` with what stands in the way of compiling for this backend."""
+        """Starts the child unless it is running, or raises `HloscopeError` with what stands in the way."""
         if self._child is not None and self._child.poll() is None:
             return
         self.close()  # Ctrl-C at a prompt also ends a child that is idle
         self._check_installed()
+        paths = os.pathsep.join(filter(None, [_IMPORT_ROOT, os.environ.get("PYTHONPATH")]))
+        changes = {"PYTHONPATH": paths, "PYTHONSAFEPATH": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        if self._target or self._backend == "cpu":
+            changes["JAX_PLATFORMS"] = "cpu"
+        if self._target:  # it sees no real card, and leaves the user's dump alone
+            changes |= {"CUDA_VISIBLE_DEVICES": "", "XLA_FLAGS": _DUMP_FLAG.sub("", os.environ.get("XLA_FLAGS", ""))}
+        if self._target and self._backend == "tpu":
+            changes |= tpu.ENVIRONMENT
         self._child = subprocess.Popen(
             [sys.executable, "-m", _SERVER],
-            env=self._environment(),
+            env={**os.environ, **changes},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -126,18 +137,6 @@ class CompilerProcess:
             check_gpu_compiler()
         if "jax" not in sys.modules and find_spec("jax") is None:
             raise HloscopeError("JAX is not installed (pip install jax)")
-
-    def _environment(self) -> dict[str, str]:
-        """The child imports this very hloscope, and nothing from the working directory."""
-        paths = os.pathsep.join(filter(None, [_IMPORT_ROOT, os.environ.get("PYTHONPATH")]))
-        changes = {"PYTHONPATH": paths, "PYTHONSAFEPATH": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-        if self._target or self._backend == "cpu":
-            changes["JAX_PLATFORMS"] = "cpu"
-        if self._target:  # it sees no real card, and leaves the user's dump alone
-            changes |= {"CUDA_VISIBLE_DEVICES": "", "XLA_FLAGS": _DUMP_FLAG.sub("", os.environ.get("XLA_FLAGS", ""))}
-        if self._target and self._backend == "tpu":
-            changes |= tpu.ENVIRONMENT
-        return {**os.environ, **changes}
 
     def _exchange(self, request: object, seconds: float | None) -> None:
         child = self._child
