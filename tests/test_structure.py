@@ -74,7 +74,7 @@ def private_jax_names(file):
     """Yields JAX's private modules that a file names, and in a file that uses JAX, the private fields of others."""
     text, modules = file.read_text(), list(imports(file))
     uses_jax = any(name.partition(".")[0] == "jax" for name in modules)
-    others = {"_cached", "_symbolic_build", "_exit"}  # these are Equinox's, Keras's and Python's
+    others = {"_cached", "_symbolic_build", "_exit", "_replace"}  # these are Equinox's, Keras's and Python's
     for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.ImportFrom):
             modules += [f"{node.module}.{alias.name}" for alias in node.names]
@@ -87,7 +87,7 @@ def private_jax_names(file):
 
 def test_private_jax_names_are_in_one_file_and_one_in_the_agent():
     package = ROOT / "hloscope"
-    files = [file for file in package.rglob("*.py") if not file.is_relative_to(package / "fixes")]
+    files = package.rglob("*.py")
     assert {file.relative_to(package).as_posix() for file in files if any(private_jax_names(file))} == {
         "runtime/jax/private.py",
         "runtime/agent/jax_private.py",

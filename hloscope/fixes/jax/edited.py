@@ -12,13 +12,12 @@ from typing import Any
 
 import jax
 import numpy
-from jax.extend import core
 
 from hloscope.fixes.edited import Edited
 from hloscope.fixes.jax.ir.equations import effects_in
 from hloscope.fixes.jax.ir.program import Block, Primitive
 from hloscope.fixes.jax.jitted import Change, Step, step_of
-from hloscope.fixes.jax.replay import first_line, is_differentiating, rewriting
+from hloscope.fixes.jax.replay import first_line, rewriting
 from hloscope.fixes.verification import (
     NUDGE,
     Verification,
@@ -32,6 +31,7 @@ from hloscope.runtime.agent.recording import is_out_of_memory
 from hloscope.runtime.jax import nnx
 from hloscope.runtime.jax.function import JaxSubject, is_on_absent_devices
 from hloscope.runtime.jax.lowering import Call
+from hloscope.runtime.jax.private import is_differentiating, is_outermost
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -44,11 +44,10 @@ class EditedFunction(Edited):
 
     def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         """Under `grad` or another `jit`, JAX refuses compiler options."""
-        is_outermost = type(core.find_top_trace(())).__name__ == "EvalTrace"
         args, kwargs = self._step.completed(args, kwargs)
         if is_differentiating():  # the edits save nothing there
             return self._step.jitted(*args, **kwargs)
-        return (self._jitted if is_outermost else self._nested)(*args, **kwargs)
+        return (self._jitted if is_outermost() else self._nested)(*args, **kwargs)
 
     def verify(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Verification:
         arguments = self._step.completed(args, kwargs)

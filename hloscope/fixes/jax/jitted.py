@@ -14,17 +14,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
-from jax.experimental.layout import Format
 
 from hloscope.fixes.jax.placement import KnownShardings, PlacedJit
 from hloscope.runtime.jax import equinox, nnx
 from hloscope.runtime.jax.lowering import Call, jitted, opened
 from hloscope.runtime.jax.plain import PlainJit
+from hloscope.runtime.jax.private import jit_options_of
 
 Change = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 _JAX_JIT = type(jax.jit(lambda: None))
-_PLAIN_OPTIONS = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames", "keep_unused")
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class Step:
 
     @property
     def own_options(self) -> dict[str, Any]:
-        return _options_of(self._heart._jit_info) if self.can_be_changed else {}
+        return jit_options_of(self._heart) if self.can_be_changed else {}
 
     def completed(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return (*self.bound.args, *args), {**self.bound.kwargs, **kwargs}
@@ -119,27 +118,6 @@ def _exchanged(outer: Any, in_place_of_jit: Change) -> Any:
 
 def _with_xla(options: dict[str, Any], xla: Mapping[str, object]) -> dict[str, Any]:
     return {**options, "compiler_options": {**options.get("compiler_options", {}), **xla}} if xla else options
-
-
-def _options_of(info: Any) -> dict[str, Any]:
-    """JAX keeps them only in a private record."""
-    options = {name: getattr(info, name) for name in (*_PLAIN_OPTIONS, "device", "backend") if getattr(info, name)}
-    for side in ("in", "out"):
-        shardings, layouts = getattr(info, f"{side}_shardings_leaves"), getattr(info, f"{side}_layouts_leaves")
-        leaves = list(map(_placement, shardings, layouts))
-        if any(isinstance(leaf, Format) or _is_stated(leaf) for leaf in leaves):
-            options[f"{side}_shardings"] = getattr(info, f"{side}_shardings_treedef").unflatten(leaves)
-    if info.compiler_options_kvs:
-        options["compiler_options"] = dict(info.compiler_options_kvs)
-    return options
-
-
-def _placement(sharding: Any, layout: Any) -> Any:
-    return sharding if layout is None else Format(layout, sharding if _is_stated(sharding) else None)
-
-
-def _is_stated(sharding: Any) -> bool:
-    return isinstance(sharding, (jax.sharding.Sharding, jax.sharding.PartitionSpec))
 
 
 def _after_binding(options: dict[str, Any], bound: Call) -> dict[str, Any]:

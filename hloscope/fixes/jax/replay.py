@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend import core
 from jax.extend.core import primitives
 
 from hloscope.fixes.jax.ir.labels import labelled
@@ -18,6 +17,7 @@ from hloscope.fixes.jax.ir.running import run
 from hloscope.fixes.jax.ir.ties import with_ties_joined
 from hloscope.fixes.jax.ir.tracing import block_of
 from hloscope.model.errors import HloscopeError
+from hloscope.runtime.jax.private import is_differentiating
 
 _EFFECTS_IN_A_RULE = {"DebugEffect", "OrderedDebugEffect", "NamedAxisEffect"}
 """JAX allows no other effects inside a function with a derivative rule of its own."""
@@ -96,14 +96,6 @@ def _refusing_derivatives(values: Sequence[Any]) -> list[Any]:
     same = jax.custom_jvp(lambda value: value)
     same.defjvp(refuse)
     return [value if isinstance(value, jax.Ref) else same(value) for value in values]
-
-
-def is_differentiating() -> bool:
-    """Says whether the caller is under `grad` or `jvp`, with at most `vmap` in between."""
-    trace = core.find_top_trace(())
-    while type(trace).__name__ == "BatchTrace":
-        trace = trace.parent_trace
-    return type(trace).__name__ in ("JVPTrace", "LinearizeTrace")
 
 
 def first_line(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""Every private name of JAX and jaxlib that `runtime/` uses, apart from the agent's and those of `repro.py`.
+"""Every private name of JAX and jaxlib that hloscope uses, apart from the agent's and those of `repro.py`.
 
 Any release of JAX may move one of them. So each is looked up only when it is needed, and a name that is gone becomes an
 error that says which feature is lost.
@@ -145,3 +145,27 @@ def jit_options_of(jitted: Any) -> dict[str, Any]:
     if info.compiler_options_kvs:
         options["compiler_options"] = dict(info.compiler_options_kvs)
     return options
+
+
+def zeros_of(aval: Any) -> Any:
+    """Makes zeros with an abstract value's whole type, including its sharding and the mesh axes that it varies on."""
+    with _needed_for("Chunking"):
+        from jax.interpreters.ad import Zero, instantiate_zeros
+    return instantiate_zeros(Zero(aval))
+
+
+def is_outermost() -> bool:
+    """Says whether the caller is under no transformation, such as `jit`, `grad` or `vmap`."""
+    from jax.extend import core
+
+    return type(core.find_top_trace(())).__name__ == "EvalTrace"
+
+
+def is_differentiating() -> bool:
+    """Says whether the caller is under `grad` or `jvp`, with at most `vmap` in between."""
+    from jax.extend import core
+
+    trace = core.find_top_trace(())
+    while type(trace).__name__ == "BatchTrace":
+        trace = trace.parent_trace
+    return type(trace).__name__ in ("JVPTrace", "LinearizeTrace")

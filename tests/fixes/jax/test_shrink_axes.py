@@ -17,7 +17,7 @@ from hloscope.fixes.jax.ir.tracing import block_of  # noqa: E402
 from hloscope.fixes.jax.parts.axes import RULES  # noqa: E402
 from hloscope.fixes.jax.parts.loops import in_chunks  # noqa: E402
 from hloscope.fixes.jax.parts.nested_axes import axes_of, most_parts  # noqa: E402
-from hloscope.fixes.jax.parts.regions import Region  # noqa: E402
+from hloscope.fixes.jax.parts.regions import ChunkRegion  # noqa: E402
 from hloscope.fixes.jax.parts.without_rule import REASONS  # noqa: E402
 
 X = np.random.default_rng(0).standard_normal((5, 4, 4)).astype("float32")
@@ -111,7 +111,7 @@ def test_parts_make_the_whole(name):
         for axis in axes_of(op) if is_named or op.name.startswith("random") else ():
             pieces = most_parts(op, axis)
             for groups in (1, 2) if pieces % 4 == 0 and "carry" not in axis.outputs else (1,):
-                looped = in_chunks(Region(block, {op: axis}, frozenset(), groups, pieces // groups), 2)
+                looped = in_chunks(ChunkRegion(block, {op: axis}, frozenset(), groups, pieces // groups), 2)
                 for found, whole in zip(evaluated(lambda x: run(looped, x), X), wanted, strict=True):  # noqa: B023
                     np.testing.assert_allclose(plain(found), plain(whole), atol=1e-4, rtol=1e-4)
             checked += is_named and ("add" in axis.outputs or "with s" not in name)

@@ -12,7 +12,6 @@ import jax
 import numpy
 from jax import lax
 from jax.extend import source_info_util
-from jax.interpreters import ad
 
 from hloscope.fixes.jax.ir.equations import bind
 from hloscope.fixes.jax.ir.program import (
@@ -33,6 +32,7 @@ from hloscope.fixes.jax.ir.program import (
     While,
 )
 from hloscope.frameworks.loop_names import CHUNK_LOOP
+from hloscope.runtime.jax.private import zeros_of
 
 
 def run(block: Block, *arguments: Any) -> list[Any]:
@@ -162,7 +162,7 @@ def _empty(value: Value, join: Slot) -> Any:
     aval = value.aval.update(weak_type=False)
     if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
         return lax.full(aval.shape, 0, aval.dtype)
-    return ad.instantiate_zeros(ad.Zero(aval.update(dtype=summing_type(aval.dtype)) if join == "add" else aval))
+    return zeros_of(aval.update(dtype=summing_type(aval.dtype)) if join == "add" else aval)
 
 
 def _joined(join: Slot, total: Any, part: Any, start: Any, split: Split) -> Any:

@@ -8,13 +8,13 @@ from jax.extend import source_info_util
 
 from hloscope.fixes.jax.ir.program import Block, Loop, Op, Split, Value
 from hloscope.fixes.jax.parts.narrowing import Narrower
-from hloscope.fixes.jax.parts.regions import Region
+from hloscope.fixes.jax.parts.regions import ChunkRegion
 
 _FREE_INSIDE = ("transpose", "broadcast_in_dim", "iota")
 """XLA folds these into their readers only if both are in the loop. Outside it, their results would be stored."""
 
 
-def in_chunks(region: Region, chunks: int) -> Block:
+def in_chunks(region: ChunkRegion, chunks: int) -> Block:
     """Ops keep their order, except that they wait for the passes that they need."""
     block, passes = region.block, region.passes
     split = Split(region.groups, region.units, -(-region.units // chunks))
@@ -31,7 +31,7 @@ def in_chunks(region: Region, chunks: int) -> Block:
     return block.with_ops([*ops, *pending]).pruned()
 
 
-def _ready_before(pending: list[Op], loop: Op, region: Region, number: int) -> set[Op]:
+def _ready_before(pending: list[Op], loop: Op, region: ChunkRegion, number: int) -> set[Op]:
     """Gives what the loop reads, and what came before that anyway. The rest waits, so its results are not held."""
     needed, ready = set(loop.inputs), set[Op]()
     for op in reversed(pending):
@@ -40,7 +40,7 @@ def _ready_before(pending: list[Op], loop: Op, region: Region, number: int) -> s
     return ready
 
 
-def _handed_to_later_passes(region: Region) -> set[Value]:
+def _handed_to_later_passes(region: ChunkRegion) -> set[Value]:
     """Small values and sums are stored between passes. Large values are made again."""
     makers, passes, handed = region.block.makers, region.passes, set()
     for op in region.axes:
@@ -56,7 +56,7 @@ def _handed_to_later_passes(region: Region) -> set[Value]:
     return handed
 
 
-def _ops_for(region: Region, own: list[Op], results: list[Value], kept: set[Value]) -> list[Op]:
+def _ops_for(region: ChunkRegion, own: list[Op], results: list[Value], kept: set[Value]) -> list[Op]:
     makers = region.block.makers
     own_pass = region.passes[makers[results[0]]]
     needed, ops = set(results), []
@@ -68,7 +68,7 @@ def _ops_for(region: Region, own: list[Op], results: list[Value], kept: set[Valu
     return ops[::-1]
 
 
-def _loop(region: Region, ops: list[Op], results: list[Value], split: Split) -> Loop:
+def _loop(region: ChunkRegion, ops: list[Op], results: list[Value], split: Split) -> Loop:
     def carried(values: tuple[Value, ...], own_slots: tuple[object, ...]) -> list[Value]:
         return [value for value, slot in zip(values, own_slots, strict=True) if slot == "carry"]
 
@@ -91,7 +91,7 @@ def _loop(region: Region, ops: list[Op], results: list[Value], split: Split) -> 
     )
 
 
-def _body(region: Region, ops: list[Op], outputs: list[Value], split: Split) -> Block:
+def _body(region: ChunkRegion, ops: list[Op], outputs: list[Value], split: Split) -> Block:
     """The block lacks the inputs for the whole values that it reads."""
     narrower, state = Narrower(split), []
 

@@ -27,7 +27,7 @@ PRODUCTS = ("dot_general", "conv_general_dilated")
 
 
 @dataclass(frozen=True)
-class Region:
+class ChunkRegion:
     block: Block
     axes: dict[Op, Axis]
     large: frozenset[Value]
@@ -83,7 +83,7 @@ class Region:
         return len({self.passes[self.block.makers[value]] for value in self.whole})
 
 
-def region_around(block: Block, seed: Value, position: int, reach: int, devices: int = 1) -> Region | None:
+def region_around(block: Block, seed: Value, position: int, reach: int, devices: int = 1) -> ChunkRegion | None:
     """A value counts as large if it has more than `1 / reach` of the seed's elements. Gives None for no such axis."""
     large = frozenset(value for value in block.makers if value.size * reach > seed.size)
     core = _connected(block, seed, large)
@@ -111,10 +111,10 @@ def region_around(block: Block, seed: Value, position: int, reach: int, devices:
     if block.makers[seed] not in axes:
         return None
     groups = math.gcd(pieces, devices)
-    return Region(block, axes | _on_shares(block, axes, own_mesh), large, groups, pieces // groups)
+    return ChunkRegion(block, axes | _on_shares(block, axes, own_mesh), large, groups, pieces // groups)
 
 
-def only_pass_of(region: Region, seed: Value) -> Region | None:
+def only_pass_of(region: ChunkRegion, seed: Value) -> ChunkRegion | None:
     """Keeps the pass that uses the seed up, with the ops that serve it alone. Such a region repeats no work."""
     block = region.block
     alike = _connected(block, seed, frozenset(value for value in region.made if value.size >= seed.size))

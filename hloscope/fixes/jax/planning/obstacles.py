@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from hloscope.analysis.explanation import Explanation
 from hloscope.fixes.jax.ir.program import Block, Loop, Op, Value
-from hloscope.fixes.jax.parts.regions import Region
+from hloscope.fixes.jax.parts.regions import ChunkRegion
 from hloscope.fixes.jax.parts.without_rule import REASONS
 from hloscope.fixes.jax.rewrites.chunks import MOST_PASSES, WIDE
 from hloscope.model.hlo import Source
@@ -60,7 +60,7 @@ def _reason(program: Block, count: int, source: Source | None, devices: int) -> 
     return "; ".join(dict.fromkeys(said[:_MOST_AXES]))
 
 
-def _stop(maker: Op, value: Value, region: Region | None) -> str | None:
+def _stop(maker: Op, value: Value, region: ChunkRegion | None) -> str | None:
     """Gives None if nothing stops a loop along this axis."""
     if region is None or not isinstance(region.made[value], int):
         return f"{_named(maker)} {_why_whole(maker)}"

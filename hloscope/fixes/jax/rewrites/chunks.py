@@ -15,7 +15,7 @@ from typing import NamedTuple
 from hloscope.fixes.jax.ir.labels import label_in, site_of
 from hloscope.fixes.jax.ir.program import Block, Label, Loop, Op, Scan, Value
 from hloscope.fixes.jax.parts.loops import in_chunks
-from hloscope.fixes.jax.parts.regions import Region, only_pass_of, region_around
+from hloscope.fixes.jax.parts.regions import ChunkRegion, only_pass_of, region_around
 from hloscope.fixes.jax.rewrite import Applied, Option, Rewrite, Situation, Stage, lines_of
 from hloscope.fixes.plan import Edits, PlannedEdit
 from hloscope.fixes.search import Change
@@ -30,7 +30,7 @@ class Extent(NamedTuple):
     """The region spreads through the values that have more than this fraction of its seed's elements."""
     is_one_pass: bool = False
 
-    def region(self, block: Block, seed: Value, position: int, devices: int) -> Region | None:
+    def region(self, block: Block, seed: Value, position: int, devices: int) -> ChunkRegion | None:
         region = _recent_region(block, seed, position, self.reach, devices)
         return only_pass_of(region, seed) if region and self.is_one_pass else region
 
@@ -104,10 +104,12 @@ def _largest_result(op: Op) -> int:
     return max(range(count), key=lambda at: op.outputs[at].size)
 
 
-def _best_regions(block: Block, op: Op, result: int, extent: Extent, situation: Situation) -> list[tuple[int, Region]]:
+def _best_regions(
+    block: Block, op: Op, result: int, extent: Extent, situation: Situation
+) -> list[tuple[int, ChunkRegion]]:
     """Ranks the axes by what they save, and then by the work that they add. The second may allow more parts."""
 
-    def cost(region: Region) -> tuple[float, int]:
+    def cost(region: ChunkRegion) -> tuple[float, int]:
         parted = (v for v, slot in region.made.items() if isinstance(slot, int) and v not in region.whole)
         saved_bytes = sum(value.size_bytes for value in parted) * (1 - 1 / min(region.units, 4 * situation.ratio))
         pairs = (pair for op, axis in region.axes.items() for pair in zip(op.inputs, axis.inputs, strict=True))
@@ -127,7 +129,7 @@ def _best_regions(block: Block, op: Op, result: int, extent: Extent, situation: 
 
 
 def _option(
-    program: Block, op: Op, result: int, position: int, region: Region, extent: Extent, situation: Situation
+    program: Block, op: Op, result: int, position: int, region: ChunkRegion, extent: Extent, situation: Situation
 ) -> Option:
     """One option takes all the like sites that the region leaves out, such as the attention of every layer."""
 
