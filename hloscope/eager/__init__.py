@@ -1,1 +1,1 @@
-"""Eager mode's memory: the estimate from the unoptimised module, and its join with the timeline. No I/O."""
+"""Estimates eager mode's memory from the unoptimised module, and joins it with the timeline. It does no I/O."""

@@ -16,7 +16,7 @@ class Branches:
         self._written: dict[str, int] = {}
 
     def choose(self, conditional: Instruction, predicate: Held) -> int:
-        """The backward conditional follows the forward one, with which it shares its predicate."""
+        """Returns a branch's position. Conditionals that share a predicate, as the two passes do, take the same."""
         written = [self._written_bytes(callee) for callee in conditional.callees()] or [0]
         choice = written.index(self._pick(written))
         if found := arrays([predicate]):
@@ -24,7 +24,7 @@ class Branches:
         return min(choice, len(written) - 1)
 
     def _written_bytes(self, name: str) -> int:
-        """Bytes that a computation writes, placeholders aside: a cheap guide to which branch needs more."""
+        """Adds up what a computation writes, placeholders aside, as a cheap guide to which branch needs more."""
         if name not in self._written:
             self._written[name] = 0
             for instruction in self._module.computations[name].instructions.values():
@@ -36,7 +36,7 @@ class Branches:
 
 
 def _before_conversions(predicate: Array) -> Array:
-    """Each conditional converts and clamps the predicate for itself."""
+    """Returns the predicate as the user gave it, since each conditional converts and clamps it for itself."""
     while (op := predicate.op) and op.instruction.opcode in ("convert", "clamp") and op.inputs:
         predicate = next((array for array in op.inputs if not array.is_static), op.inputs[0])
     return predicate

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from functools import cache
+from math import prod
 
-from hloscope.eager.ops import Array, Held, Op, arrays
-from hloscope.eager.scope import Scope
+from hloscope.eager.ops import Array, Held, Op, Scope, arrays
 from hloscope.frameworks.base import Framework, Kind
 from hloscope.model.hlo import Instruction
 from hloscope.model.shapes import Shape
@@ -17,14 +17,17 @@ class Dispatcher:
     def __init__(self, framework: Framework, *, heaviest: bool) -> None:
         self.ops: list[Op] = []
         self.dynamic: dict[str, int] = {}
-        """Names of the ops whose result's size depends on data, with the bound."""
+        """This maps the name of each op whose result's size depends on data to the bound on that size."""
         self._framework, self._heaviest = framework, heaviest
         self._name_in_call = cache(framework.name_in_call)
 
     def dispatch(self, instruction: Instruction, operands: list[Held], scope: Scope) -> Held:
-        """Nearly every instruction comes through here, so the inputs are read in one pass."""
+        """Adds the instruction to the trace, as a new op or as part of an earlier one, and returns its result.
+
+        Nearly every instruction comes through here, so the operands are read in one pass.
+        """
         name = self._name_in_call(scope.prefix, instruction.op_name) if scope.prefix else instruction.op_name
-        depth, is_static, may_join = 0, True, self._framework.has_unique_op_names
+        depth, is_static, may_join = 0, True, False
         for array in operands:
             if type(array) is list:
                 return self.dispatch(instruction, arrays(operands), scope)
@@ -35,8 +38,16 @@ class Dispatcher:
                     may_join = True
                 if producer.depth >= depth:
                     depth = producer.depth + 1
-        op = self._joined_op(instruction, name, operands, scope) if may_join else None
-        if op is None:
+        op = None
+        if self._framework.has_unique_op_names:  # then all instructions of one name are one op
+            op = scope.ops_by_name.get(name)
+        elif may_join:
+            op = _continued_op(instruction, name, operands)
+        if op:
+            op.instruction = instruction
+            op.inputs = [array for array in op.inputs + operands if array.op is not op]
+            op.depth = max([op.depth] + [array.op.depth + 1 for array in op.inputs if array.op])
+        else:
             site = instruction if instruction.location else scope.site(instruction)
             op = Op(instruction, site, name, scope.phase or self._framework.phase(name), operands, depth)
             self.ops.append(op)
@@ -45,34 +56,25 @@ class Dispatcher:
         return self.fresh(instruction.shape, op, is_static and instruction.opcode not in _NEVER_STATIC)
 
     def fresh(self, shape: Shape, op: Op | None = None, is_static: bool = False) -> Held:
-        """New arrays of this shape, as outputs of `op`."""
+        """Makes arrays of this shape, as outputs of `op`."""
         if shape.element_type == "tuple":
             return [self.fresh(part, op, is_static) for part in shape.elements]
         array = Array(shape, shape.logical_bytes, op, is_static)
         if op:
             op.outputs.append(array)
             if shape.dynamic:
-                self._size_dynamic(op, array)
+                bounds = [shape.dimensions[position] for position in shape.dynamic]
+                self.dynamic[op.name] = bounds[0]
+                if not self._heaviest:  # the heaviest run fills each bound, and the cheapest uses one row
+                    array.size_bytes //= prod(bounds) or 1
         return array
-
-    def _size_dynamic(self, op: Op, array: Array) -> None:
-        """The heaviest run fills each bound, and the cheapest uses one row."""
-        bounds = [array.shape.dimensions[position] for position in array.shape.dynamic]
-        self.dynamic[op.name] = bounds[0]
-        if not self._heaviest:
-            for bound in bounds:
-                array.size_bytes //= bound or 1
-
-    def _joined_op(self, instruction: Instruction, name: str, inputs: list[Array], scope: Scope) -> Op | None:
-        """Where op names are unique, all instructions of one name are one op."""
-        is_unique = self._framework.has_unique_op_names
-        if op := scope.ops_by_name.get(name) if is_unique else _continued_op(instruction, name, inputs):
-            _extend(op, instruction, inputs)
-        return op
 
 
 def _continued_op(instruction: Instruction, name: str, inputs: list[Array]) -> Op | None:
-    """JAX lowers `logistic` to a chain and `select_n` to a tree, whose instructions share a name and a line."""
+    """Returns the op that this instruction is a further part of, if any. Several such ops are merged into one.
+
+    JAX lowers `logistic` to a chain and `select_n` to a tree, whose instructions share a name and a line.
+    """
     joined = None
     for array in inputs:
         op = array.op
@@ -81,7 +83,12 @@ def _continued_op(instruction: Instruction, name: str, inputs: list[Array]) -> O
         if joined is None:
             joined = op
         else:
-            _absorb(joined, op)
+            joined.inputs = joined.inputs + op.inputs
+            joined.depth = max(joined.depth, op.depth)
+            for output in op.outputs:
+                output.op = joined
+            joined.outputs += op.outputs
+            op.outputs = []
     return joined
 
 
@@ -91,20 +98,3 @@ def _continues(op: Op, instruction: Instruction) -> bool:
         return False
     # Two uses of `add` in a row share a name and a line too, but also their opcode.
     return last.opcode != instruction.opcode or not (len(op.outputs) == 1 or last.shape.is_tuple)
-
-
-def _extend(op: Op, instruction: Instruction, inputs: list[Array]) -> None:
-    op.instruction = instruction
-    op.inputs = [array for array in op.inputs + inputs if array.op is not op]
-    for array in op.inputs:
-        if array.op and array.op.depth >= op.depth:
-            op.depth = array.op.depth + 1
-
-
-def _absorb(op: Op, other: Op) -> None:
-    op.inputs = op.inputs + other.inputs
-    op.depth = max(op.depth, other.depth)
-    for output in other.outputs:
-        output.op = op
-    op.outputs += other.outputs
-    other.outputs = []

@@ -1,4 +1,21 @@
-"""Estimates eager mode's memory from the unoptimised module: no fusion, no in-place reuse, and a gradient tape."""
+"""Estimates eager mode's memory by replaying the unoptimised module, with no fusion and no reuse in place.
+
+The replay has three parts. trace.py turns the instructions back into the ops that the framework would dispatch one by
+one. order.py puts those in the order in which the program probably ran them. lifetimes.py gives each array its last
+step: that of its last reader, unless something holds it longer. The need at a step is the sum of what is alive then.
+
+Take the gradient of `sum(sin(x) ** 2)`, where x and every array made from it are 1 MiB:
+
+    step  op               alive            MiB
+    0     s = sin(x)       x s              2
+    1     c = cos(x)       x s c            3     a residual is made beside its forward op
+    2     d = 2 * s        x s c d          4
+    3     g = ones         x c d g          4     the backward pass begins, and nothing reads s again
+    4     h = g * d        x c d g h        5
+    5     r = h * c        x c d h r        5     d has been read, but the tape holds it until the pass ends
+
+The estimate is 5 MiB. The compiled program is one fusion, which needs only x and r.
+"""
 
 from __future__ import annotations
 
@@ -18,32 +35,32 @@ from hloscope.eager.updates import hold_trees, stage_by_stage
 from hloscope.frameworks.base import Framework
 from hloscope.frameworks.locator import Locator
 from hloscope.memory.spans import series
-from hloscope.model.eager import EagerArray, EagerOps, EagerRun, EagerSide
+from hloscope.model.eager import EagerOps, EagerRun, EagerSide
 from hloscope.model.hlo import Module, Source
 
 _NEGLIGIBLE_SHARE = 2**-18
-"""Of the peak. An array this small is counted but not listed: it is too small for a finding, and most arrays are."""
+"""An array below this share of the peak is counted but not listed. Most are, and none could make a finding."""
 
 
 @dataclass(frozen=True)
 class Estimate:
     side: EagerSide
     dynamic_ops: Mapping[str, int]
-    """Names of the ops whose result's size depends on data, with the bound."""
+    """This maps the name of each op whose result's size depends on data to the bound on that size."""
     dynamic_origins: tuple[Source | None, ...]
-    """The lines where such sizes arise."""
+    """Sizes that depend on data arise on these lines."""
     constant_sizes: frozenset[int]
     hides_transformations: bool
-    """Whether a backward pass may have gone unseen. Asked here, where the module is parsed already."""
+    """If true, a backward pass may have gone unseen. It is worked out here, where the module is parsed already."""
     order: list[Op] | None
-    """The heaviest run, which `repeated` needs."""
+    """`repeated` needs the ops of the heaviest run. They are dropped before an estimate goes to another process."""
 
     def without_trace(self) -> Estimate:
         return replace(self, order=None)
 
     @cached_property
     def repeated(self) -> frozenset[OpKey]:
-        """Ops that the program computes again from the same operands, after letting go of the first result."""
+        """Finds the ops that are computed again from the same operands, after the first result was let go."""
         return repeated_ops(self.order or (), self.side.heaviest.ops)
 
 
@@ -70,7 +87,12 @@ def _run(trace: Trace, order: list[Op], locator: Locator, framework: Framework) 
     tape_ends, end = ends_of_tapes(order), len(order)
     set_last_steps(order, trace.results, tape_ends)
     hold_trees(stages, end)
-    made = _arrays_made(order)
+    made = [
+        (step, array.last if array.last > step else step, array.size_bytes, array.shape.text)
+        for step, op in enumerate(order)
+        for array in op.outputs
+        if array.last >= 0 or array is op.outputs[-1]  # what a joined op makes for itself never leaves its kernel
+    ]
     if framework.keeps_untraced_residuals:
         made += untraced_residuals(order, tape_ends, trace.trips)
     spans = [(0, end, trace.resident_bytes), (end, end, trace.unmade_result_bytes)]
@@ -80,7 +102,7 @@ def _run(trace: Trace, order: list[Op], locator: Locator, framework: Framework) 
 
 
 def _described(order: list[Op], locator: Locator) -> EagerOps:
-    """A stack frame alone decides the line, so each is looked up once. Without one, the op's name has a say."""
+    """Lists each op's name and source line. A stack frame alone decides the line, so each is looked up once."""
     names, sources = [], []
     lines: dict[object, Source | None] = {}
     for op in order:
@@ -94,13 +116,3 @@ def _described(order: list[Op], locator: Locator) -> EagerOps:
         names.append(op.name)
         sources.append(source)
     return EagerOps([*names, "return"], [*sources, None])
-
-
-def _arrays_made(order: list[Op]) -> list[EagerArray]:
-    """What a joined op makes only for itself never exists outside its kernel."""
-    return [
-        (step, array.last if array.last > step else step, array.size_bytes, array.shape.text)
-        for step, op in enumerate(order)
-        for array in op.outputs
-        if array.last >= 0 or array is op.outputs[-1]
-    ]

@@ -8,7 +8,7 @@ from hloscope.model.hlo import Module
 MAX_NESTING = 150
 """Inlining recurses, and must stay within Python's stack."""
 MAX_INLINED_INSTRUCTIONS = 2_000_000
-"""Five times a transformer of 960 layers. Replaying that many takes about a gigabyte."""
+"""This is five times the size of a transformer of 960 layers. Replaying that many takes about a gigabyte."""
 
 
 def check_inlined_size(module: Module) -> None:

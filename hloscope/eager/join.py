@@ -16,7 +16,7 @@ from hloscope.model.hlo import Instruction, Source
 
 
 class Origins(Protocol):
-    """Where buffers and instructions come from, which `attribution/` works out."""
+    """Says where buffers and instructions come from. `attribution/` implements it, and lies in a later layer."""
 
     @property
     def locator(self) -> Locator: ...
@@ -33,7 +33,7 @@ class Join:
 
     @cached_property
     def step(self) -> int:
-        """The eager step that matches the compiled peak.
+        """Finds the eager step that runs the same op as the compiled peak.
 
         Of several matches, or of all steps when the run never reaches the op, the fullest is taken. That gives the
         smallest excess that the evidence allows.
@@ -43,20 +43,17 @@ class Join:
         return max(self._matching_steps(inside), key=self._run.live_bytes.__getitem__)
 
     def _matching_steps(self, instructions: list[Instruction]) -> Sequence[int]:
-        """By the full name, or else by the primitive and the pass, or else by the line alone."""
+        """Finds the steps with the instructions' op names, or else their primitives and pass, or else their lines."""
         ops = self._ops
         wanted = [EagerOp(i.op_name, self._attribution.locator.source(i)) for i in instructions]
-        on_line = self._steps_on_lines(wanted)
+        lines = {op.source for op in wanted if op.source}
+        on_line = [step for step, source in enumerate(ops.sources) if source in lines]
         candidates = on_line or range(len(ops))
         names = {op.op_name for op in wanted} - {""}
         if by_name := [step for step in candidates if ops.names[step] in names]:
             return by_name
         roles = set(map(self._role, wanted))
         return [step for step in on_line if self._role(ops[step]) in roles] or candidates
-
-    def _steps_on_lines(self, wanted: list[EagerOp]) -> list[int]:
-        lines = {op.source for op in wanted if op.source}
-        return [step for step, source in enumerate(self._ops.sources) if source in lines]
 
     def _role(self, op: EagerOp) -> tuple[Source | None, str, bool]:
         return op.source, primitive(op.op_name), self._timeline.schedule.framework.is_backward(op.op_name)
@@ -72,17 +69,20 @@ class Join:
         return Counter([(sources[first] or names[first], size_bytes) for first, _, size_bytes, _ in live])
 
     def excess_bytes(self, buffers: Mapping[Buffer, int]) -> int:
-        """Never more than the whole gap: XLA often keeps one op's result where eager mode keeps its neighbour's."""
+        """Returns the bytes of these buffers that eager mode does not hold, up to the whole gap between the two sides.
+
+        The cap is needed because XLA often keeps one op's result where eager mode keeps its neighbour's.
+        """
         return min(self.unmatched_bytes(buffers), self.gap_bytes)
 
     def unmatched_bytes(self, buffers: Mapping[Buffer, int]) -> int:
         held = self._held.copy()
         excess = 0
         for buffer, size_bytes in buffers.items():
-            if not buffer.is_temporary:
-                excess += size_bytes - min(buffer.value.shape.logical_bytes, size_bytes)  # only padding is extra
-                continue
             logical_bytes = buffer.value.shape.logical_bytes
+            if not buffer.is_temporary:
+                excess += max(size_bytes - logical_bytes, 0)  # only padding is extra
+                continue
             key = (self._attribution.source(buffer) or self._attribution.op_name(buffer), logical_bytes)
             if held[key] > 0:
                 held[key] -= 1

@@ -1,4 +1,4 @@
-"""How long eager mode holds each array: until its last use, but for two things that hold it longer.
+"""Eager mode holds each array until its last use, unless one of two things holds it longer.
 
 The tape holds a forward value until its backward pass ends. And a function such as `softmax` is several ops from
 one place in the user's code, whose caller holds the arguments until it returns.
@@ -25,7 +25,7 @@ def set_last_steps(order: list[Op], results: list[Array], tape_ends: list[int]) 
 
 
 def _calls(order: list[Op]) -> list[list[int]]:
-    """For each step, the first and last step of the run of forward ops that share its stack frame."""
+    """Returns, for each step, the first and last step of the run of forward ops that share its stack frame."""
     calls: list[list[int]] = []
     call, previous = [0, 0], None
     for step, op in enumerate(order):
@@ -39,7 +39,7 @@ def _calls(order: list[Op]) -> list[list[int]]:
 
 
 def ends_of_tapes(order: list[Op]) -> list[int]:
-    """For each step of a backward pass, that pass's last step."""
+    """Returns, for each step of a backward pass, that pass's last step."""
     ends, end, forward = [], -1, Phase.FORWARD
     for op in reversed(order):
         if op.phase is forward:

@@ -1,4 +1,4 @@
-"""What all the trips of a loop leave behind, worked out from the one trip that a trace runs."""
+"""Works out what all the trips of a loop leave behind, from the one trip that a trace runs."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ class Trip(NamedTuple):
     state_before: list[Array]
     state_after: list[Array]
     is_counted: bool
-    """Whether the number of trips follows from constants alone."""
+    """A loop is counted if its number of trips follows from constants alone."""
 
 
 def stack_results(trip: Trip, module: Module, framework: Framework, *, heaviest: bool) -> list[Array]:
     """Marks and sizes the arrays that each trip pushes a value onto, and returns them."""
     stacks = []
-    sliced = _sliced(trip)
+    sliced = {op.inputs[0] for op in trip.ops if op.inputs and op.instruction.opcode in ("dynamic-slice", "gather")}
     for before, after in zip(trip.state_before, trip.state_after, strict=False):
         op = after.op
         if op is None or op not in trip.ops or after is before:
@@ -35,26 +35,18 @@ def stack_results(trip: Trip, module: Module, framework: Framework, *, heaviest:
             after.size_bytes = _stack_bytes(trip, op, after, heaviest=heaviest)
             stacks.append(after)
         else:
-            _hold_earlier_versions(op, after)
+            # Each write copies a buffer that the program fills itself. The last trip's is alive beside the first.
+            op.outputs.insert(0, earlier := Array(after.shape, after.size_bytes, op, is_static=False))
+            earlier.last = 0  # only this op reads it
     return stacks
 
 
-def _sliced(trip: Trip) -> set[Array]:
-    return {op.inputs[0] for op in trip.ops if op.inputs and op.instruction.opcode in ("dynamic-slice", "gather")}
-
-
 def _line(instruction: Instruction, module: Module) -> Source | None:
-    """The innermost one, even if it lies in a library."""
+    """Returns the instruction's innermost source line, even if that lies in a library."""
     if isinstance(instruction.location, int):
         frame = module.frames.get(instruction.location)
         return frame.source if frame else None
     return instruction.location
-
-
-def _hold_earlier_versions(write: Op, buffer: Array) -> None:
-    """Each write copies a buffer that the program fills itself. The last trip's is alive too, beside the first."""
-    write.outputs.insert(0, earlier := Array(buffer.shape, buffer.size_bytes, write, is_static=False))
-    earlier.last = 0  # read by this op alone
 
 
 def trips_of_selects(trip: Trip) -> dict[Op, int]:

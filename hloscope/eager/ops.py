@@ -1,8 +1,9 @@
-"""What a trace consists of: the ops that eager mode dispatches, and the arrays between them."""
+"""A trace consists of the ops that eager mode dispatches, the arrays between them, and the scopes they run in."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from hloscope.frameworks.base import BACKWARD_PASS, Phase
@@ -31,21 +32,21 @@ class Op:
         self, instruction: Instruction, site: Instruction, name: str, phase: Phase, inputs: list[Array], depth: int
     ) -> None:
         self.instruction = instruction
-        """The last of those that the op was lowered to."""
+        """This is the last of the instructions that the op was lowered to."""
         self.site = site
-        """Where the source line is to be found: the instruction, or the call around it."""
+        """The op's source line is that of this instruction, which may be the call around the op."""
         self.name = name
         self.phase = phase
         self.is_backward = phase in BACKWARD_PASS
         self.inputs = inputs
         self.outputs: list[Array] = []
         self.depth = depth
-        """The length of the longest chain of ops that leads to it."""
-        # `order` fills in the rest.
+        """The depth is the length of the longest chain of ops that leads to this one."""
+        # order.py fills in the rest.
         self.step = -1
         self.visit = 0
         self.follows_backward = False
-        """Part of the backward pass, or made from its results."""
+        """This is true if the op is part of the backward pass, or reads what was made from its results."""
         self.producers: Sequence[Op] = ()
 
 
@@ -57,20 +58,38 @@ class Array:
         self.size_bytes = size_bytes
         self.op = op
         self.is_static = is_static
-        """Follows from constants alone."""
+        """A static array follows from constants alone."""
         self.base = self
-        """Differs for an array that has passed an optimization barrier: the same memory, but no longer equal."""
+        """The base owns the memory. Past an optimization barrier, an array is a new value in the same memory."""
         self.is_stack = False
-        """Holds a value for each trip of a loop."""
+        """A stack holds a value for each trip of a loop."""
         self.literal: str | None = None
-        """The value of a scalar constant."""
-        # `lifetimes` fills in the rest.
+        """Only a scalar constant has a literal, which is its value."""
+        # lifetimes.py fills in the rest.
         self.is_taped = False
         self.last = -1
 
 
 Held = Any
-"""An Array, or a list of them nested like a tuple shape."""
+"""An instruction's result is an Array, or a list of them nested like a tuple shape."""
+
+
+@dataclass(slots=True)
+class Scope:
+    """One run of one computation within a trace."""
+
+    arguments: dict[str, Held]
+    """The keys are parameter numbers, as the text has them."""
+    call: Instruction | None = None
+    """The call lends its source line to instructions that have none."""
+    prefix: str = ""
+    """The op names of the computation may be relative to this one, which is the call's."""
+    phase: Phase | None = None
+    """If the call lies in a forward or a backward pass, so does every op of the computation."""
+    ops_by_name: dict[str, Op] = field(default_factory=dict)
+
+    def site(self, instruction: Instruction) -> Instruction:
+        return instruction if self.call is None or instruction.location else self.call
 
 
 def arrays(held: Held) -> list[Array]:

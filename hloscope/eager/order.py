@@ -1,4 +1,9 @@
-"""Recovers program order for a trace. The dump lists instructions in post-order, which is another order."""
+"""Recovers program order for a trace. The dump lists instructions in post-order, which is another order.
+
+The ops are walked from the results, and the operand with the longest history is taken first. In `total = f(x) + total`,
+repeated ten times, that runs each `f(x)` just before its sum, where the dump lists all ten before the first sum. With
+a backward pass, a second walk moves residuals and weight gradients up to the ops that they were made beside.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +33,10 @@ def program_order(trace: Trace) -> list[Op]:
 
 
 def _link(ops: list[Op]) -> tuple[list[Op], bool]:
-    """Sets `producers`, deepest first, and `follows_backward`. Gives the other ops, and whether any op is backward."""
+    """Sets each op's `producers`, deepest first, and its `follows_backward`.
+
+    Returns the ops that do not follow a backward pass, and whether there is such a pass.
+    """
     forward, has_backward = [], False
     for op in ops:
         producers, follows_backward = [], False
@@ -51,7 +59,7 @@ def _link(ops: list[Op]) -> tuple[list[Op], bool]:
 
 
 def _deepest_first(roots: Iterable[Op], visit: int) -> list[Op]:
-    """Post-order, taking the operand with the longest history first: it was written first, as a rule.
+    """Lists ops in post-order. The operand with the longest history comes first, as it was usually written first.
 
     `visit` marks the ops that this call has seen, and must be new in each call.
     """
@@ -87,11 +95,11 @@ def _hoisted(order: list[Op]) -> list[Op]:
     for at, op in enumerate(order):
         stays = op in cotangents if op.is_backward else at < first_backward or op.follows_backward
         op.step = at if stays else _hoisted_step(op, first_backward, marks_forward)
-    return _by_step(order) + order
+    return sorted([op for op in order if op.step >= 0], key=attrgetter("step")) + order
 
 
 def _chain_of_cotangents(order: list[Op]) -> set[Op]:
-    """The longest history among the backward ops."""
+    """Returns the longest chain of backward ops, which carries the cotangent from layer to layer."""
     chain: set[Op] = set()
     link = max([op for op in order if op.is_backward], key=_DEPTH, default=None)
     while link and link not in chain:
@@ -104,7 +112,7 @@ def _chain_of_cotangents(order: list[Op]) -> set[Op]:
 
 
 def _hoisted_step(op: Op, first_backward: int, marks_forward: bool) -> int:
-    """The step of the op's last producer in the same pass, or -1 to leave it to its first user."""
+    """Returns the step of the op's last producer in the same pass, or -1 to leave the op to its first user."""
     is_forward = not op.is_backward and op.phase is Phase.FORWARD
     if marks_forward and not is_forward and not op.is_backward:
         return -1
@@ -113,7 +121,3 @@ def _hoisted_step(op: Op, first_backward: int, marks_forward: bool) -> int:
         if producer.step > step and producer.follows_backward == op.is_backward:
             step = producer.step
     return max(first_backward - 1, 0) if step < 0 and is_forward else step
-
-
-def _by_step(order: list[Op]) -> list[Op]:
-    return sorted([op for op in order if op.step >= 0], key=attrgetter("step"))

@@ -9,7 +9,7 @@ from hloscope.model.eager import EagerOp
 from hloscope.model.hlo import Source
 
 OpKey = tuple[str, Source | None, int]
-"""What survives optimisation: op name, source line and size."""
+"""An op is known by what survives optimisation: its name, source line and size."""
 
 
 def repeated_ops(order: Sequence[Op], described: Sequence[EagerOp]) -> frozenset[OpKey]:
@@ -27,7 +27,7 @@ def repeated_ops(order: Sequence[Op], described: Sequence[EagerOp]) -> frozenset
 
 
 def _equal_pairs(ops: list[Op]) -> Iterator[tuple[Op, Op]]:
-    """Each op that computes what an earlier one did, after the earliest such."""
+    """Yields each op that computes what an earlier one did, as the second of a pair with the earliest such op."""
     originals: dict[Array, Array] = {}
     seen: dict[object, Op] = {}
     for op in ops:

@@ -1,4 +1,4 @@
-"""What JAX's tape holds in eager mode beyond the residuals that tracing leaves in the module.
+"""In eager mode, JAX's tape holds more than the residuals that tracing leaves in the module.
 
 With concrete values, `jax.numpy` copies the operands of a product or a quotient while it promotes their types, so each
 such op keeps a copy of its own where traced ops share one. And a select with one constant side (`where` with a mask,
@@ -16,7 +16,7 @@ from hloscope.model.eager import EagerArray
 
 _COPY_THEIR_OPERANDS = ("multiply", "divide")
 _KEEP_THEIR_RESULTS = ("exponential", "tanh")
-"""Their derivative is a product with their own result."""
+"""The derivative of these ops is a product with their own result."""
 
 
 def untraced_residuals(order: list[Op], tape_ends: list[int], trips: Mapping[Op, int]) -> list[EagerArray]:
@@ -46,7 +46,7 @@ def _private_copies(readers: Mapping[Array, list[Op]]) -> Iterator[EagerArray]:
 
 
 def _maker(op: Op, is_push: bool) -> Op:
-    """For a push onto a loop's stack, the op that made the value, which is reshaped on its way."""
+    """Follows a push onto a loop's stack back to the op that made the value, which is reshaped on its way."""
     if not is_push:
         return op
     while op.instruction.opcode in ("dynamic-update-slice", "reshape") and op.producers:

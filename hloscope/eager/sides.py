@@ -1,4 +1,4 @@
-"""A module's eager side: measured if its record has that, else estimated, else withheld with the reason."""
+"""A module's eager side is measured if its record has that, or else estimated, or else withheld with the reason."""
 
 from __future__ import annotations
 
@@ -40,8 +40,12 @@ class EagerSides:
 
 def eager_sides(dump: Dump, record: Record, framework: Framework, estimated_elsewhere: Estimate | None) -> EagerSides:
     module, estimate, reason = dump.unoptimised, None, _obstacle(dump, framework)
-    if module and not reason:
-        estimate, reason = (estimated_elsewhere, "") if estimated_elsewhere else _estimate(module, framework)
+    if module and not reason and (estimate := estimated_elsewhere) is None:
+        module.walk()  # a damaged file is an error, not a reason to go without
+        try:
+            estimate = estimate_eager(module, framework)
+        except FormatError as error:
+            reason = str(error)
     return EagerSides(_measured(dump, record), estimate, reason, module, framework)
 
 
@@ -61,16 +65,8 @@ def _obstacle(dump: Dump, framework: Framework) -> str:
     return ""
 
 
-def _estimate(module: Module, framework: Framework) -> tuple[Estimate | None, str]:
-    module.walk()  # a damaged file is an error, not a reason to go without
-    try:
-        return estimate_eager(module, framework), ""
-    except FormatError as error:
-        return None, str(error)
-
-
 def _measured(dump: Dump, record: Record) -> EagerSide | None:
-    """Only for the function that was measured, and with this module's shapes: a last batch may be shorter."""
+    """Returns the measurement of this module's function with this module's shapes. A last batch may be shorter."""
     if record.function != function_name(dump.name) or cluster_of(dump.name):
         return None
     # XLA drops unused arguments and JAX narrows 64-bit ones, so the shapes need not all be there.

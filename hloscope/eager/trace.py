@@ -7,26 +7,26 @@ An opcode that eager mode treats specially has a rule in `Trace._rules`. Any oth
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import reduce
 
 from hloscope.eager.branches import Branches
 from hloscope.eager.dispatch import Dispatcher
 from hloscope.eager.inlining import check_inlined_size
 from hloscope.eager.loops import Trip, stack_results, trips_of_selects
-from hloscope.eager.ops import Array, Held, Op, arrays, element
-from hloscope.eager.scope import Scope, result_named
+from hloscope.eager.ops import Array, Held, Op, Scope, arrays, element
 from hloscope.frameworks.base import BACKWARD_PASS, Framework, Phase
 from hloscope.model.errors import FormatError
-from hloscope.model.hlo import Instruction, Module
+from hloscope.model.hlo import Instruction, Module, split_operand
 
 Rule = Callable[[Instruction, list[Held], Scope], Held]
-"""Gives an instruction's result from its operands."""
+"""A rule gives an instruction's result from its operands."""
 
 _NEED_NO_OPERANDS = frozenset({"parameter", "constant", "tuple", "call", "iota", "custom-call", "rng"})
 """Any other instruction without operands, such as `partition-id`, is a given, like an argument."""
 
 
 class Trace:
-    """One run: the heaviest choice wherever the dump leaves one open, or else the cheapest."""
+    """One run of a module. Wherever the dump leaves a choice open, it takes the heaviest or else the cheapest."""
 
     def __init__(self, module: Module, framework: Framework, *, heaviest: bool) -> None:
         check_inlined_size(module)
@@ -41,19 +41,19 @@ class Trace:
         self.unknowns: set[str] = set()
         self.constants: dict[str, int] = {}
         self.trips: dict[Op, int] = {}
-        """How often each select in a loop of the backward pass runs."""
+        """This says how often each select in a loop of the backward pass runs."""
         self.results = arrays(self._run(module.entry_name, Scope({})))
         if self.dynamic:
             self.unknowns.add("how much of a dynamic bound is used")
 
     @property
     def resident_bytes(self) -> int:
-        """Arguments and constants."""
+        """The arguments and constants are alive throughout."""
         return sum(i.shape.logical_bytes for i in self._module.parameters.values()) + sum(self.constants.values())
 
     @property
     def unmade_result_bytes(self) -> int:
-        """Results that are one constant repeated, which no op of the trace makes."""
+        """A result that is one constant repeated takes memory, although no op of the trace makes it."""
         shapes = zip(self._module.entry.root.shape.arrays(), self.results, strict=False)
         return sum(shape.logical_bytes for shape, array in shapes if array.is_static and not array.op)
 
@@ -84,7 +84,10 @@ class Trace:
         for instruction in computation.instructions.values():
             opcode, operands = instruction.opcode, []
             for operand in instruction.operands:  # quicker than a comprehension, for so few
-                operands.append(results.get(operand) or result_named(results, operand))
+                if (held := results.get(operand)) is None:  # `a#1` is element 1 of the tuple `a`
+                    whole, path = split_operand(operand)
+                    held = reduce(element, path, results[whole])
+                operands.append(held)
             if not operands and opcode not in _NEED_NO_OPERANDS:
                 result = dispatcher.fresh(instruction.shape)
             elif opcode in rules:
@@ -151,7 +154,7 @@ class Trace:
         return self._run_callee(conditional, branch, [element(operands, branch + 1)], scope)
 
     def _loop(self, loop: Instruction, operands: list[Held], scope: Scope) -> Held:
-        """One trip in the middle of the loop, and then the stacks that all the trips leave."""
+        """Runs one trip, which stands for one in the middle of the loop, and sizes the stacks that all trips leave."""
         condition, body = 0, 1
         start, before = len(self.ops), operands[0]
         after = self._run_callee(loop, body, [before], scope)

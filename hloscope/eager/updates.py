@@ -1,4 +1,4 @@
-"""The optimizer's part of a step, where a framework maps each stage over the whole tree of weights.
+"""Orders the optimizer's part of a step, where a framework maps each stage over the whole tree of weights.
 
 Post-order would finish one weight before it starts the next, and hold one weight's temporaries. Eager mode holds whole
 trees: the gradients, the new moments, their corrected copies and the updates.
@@ -30,7 +30,7 @@ def stage_by_stage(order: list[Op]) -> list[list[Op]]:
 
 
 def _ready_with(op: Op, waiting: dict[object, list[Op]], pending: set[Op]) -> list[Op]:
-    """The ops from the same place in the code that could run now. `op` is the first of them."""
+    """Returns the ops from the same place in the code as `op` that could run now, with `op` first."""
     alike = [other for other in waiting.pop(_place(op), [op]) if other in pending]
     ready = [other for other in alike if pending.isdisjoint(other.producers)] or [op]
     if len(ready) > 1:  # or else they form a chain, such as a sum over the tree, and are not asked again

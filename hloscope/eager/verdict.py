@@ -1,4 +1,4 @@
-"""Whether compiling is to blame for a program's memory."""
+"""Decides whether compiling is to blame for a program's memory."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from hloscope.model.units import MIB
 INFLATION = 1.5
 """Below this ratio, the estimate's own error could explain the gap."""
 ESTIMATE_ERROR = 1 / 3
-"""Of the measured peak. Of the 40 runs in docs/method.md, 35 estimates are within it."""
+"""The estimate usually errs by less than this share of the measured peak, as docs/method.md shows."""
 _LEAST_GAP_BYTES = MIB
 """Counters and pointer tables make a tiny program many times its eager size, and nobody is short of that memory."""
 
@@ -26,7 +26,7 @@ def verdict(allocated_bytes: int, eager: Eager) -> str:
 
 
 def is_within_error(allocated_bytes: int, eager: Eager) -> bool:
-    """Whether compiling would be blamed, or cleared, if the estimate were off by its usual error."""
+    """Says whether compiling would be blamed, or cleared, if the estimate were off by its usual error."""
     if eager.kind != "estimated":
         return False
     least_bytes, most_bytes = eager.peak_bytes / (1 + ESTIMATE_ERROR), eager.peak_bytes / (1 - ESTIMATE_ERROR)
