@@ -61,6 +61,8 @@ class Framework:
     """Whether, in eager mode, a cast to the type that an array already has returns that array."""
     keeps_untraced_residuals = False
     """Whether, in eager mode, the tape holds copies and zeros that tracing removes."""
+    scans_by_slicing = False
+    """If true, an eager loop slices its inputs out of whole arrays, and concatenates its outputs at the end."""
     updates_whole_trees = False
     """Whether an optimizer takes each of its stages over all weights, and not each weight through all stages."""
 
@@ -75,6 +77,14 @@ class Framework:
 
     def is_backward(self, op_name: str) -> bool:
         return self.phase(op_name) in BACKWARD_PASS
+
+    def is_differentiated_backward(self, op_name: str) -> bool:
+        """Says whether an op of a backward pass is differentiated in its turn, as for a second derivative."""
+        return False
+
+    def tapes_operands(self, op_name: str) -> bool:
+        """Says whether, in eager mode, the tape records an op's operands even if no gradient reads their values."""
+        return False
 
     def layers(self, op_name: str) -> LayerPath:
         """The layers that an op lies in, as far as name scopes show them."""
@@ -101,6 +111,10 @@ class Framework:
     def name_in_call(self, call_name: str, op_name: str) -> str:
         """The full name of an op in a called function."""
         return op_name
+
+    def lowers_one_op(self, computation: str) -> bool:
+        """Says whether a called computation is only the lowering of one op, which eager mode runs as one kernel."""
+        return False
 
     def is_free_in_eager_mode(self, instruction: Instruction) -> bool:
         """Whether a broadcast or a reshape is only an artefact of lowering, or a view."""

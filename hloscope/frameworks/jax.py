@@ -32,6 +32,7 @@ class Jax(Framework):
     name = JAX
     telltales = ("jit(", "jit_", "pmap", "/jax/")
     keeps_untraced_residuals = True
+    scans_by_slicing = True
     updates_whole_trees = True
 
     def made(self, module: Module) -> bool:
@@ -46,6 +47,9 @@ class Jax(Framework):
 
     def kind(self, op_name: str) -> Kind:
         return _KINDS.get(primitive(op_name), Kind.OTHER)
+
+    def is_differentiated_backward(self, op_name: str) -> bool:
+        return -1 < op_name.find("jvp(") < op_name.find("transpose(")
 
     def is_batched(self, op_name: str) -> bool:
         return "vmap(" in op_name
@@ -70,6 +74,9 @@ class Jax(Framework):
         """Newer versions name the ops of a called function relative to the call."""
         is_relative = call_name and op_name.partition("/")[0] != call_name.partition("/")[0]
         return f"{call_name}/{op_name}" if is_relative else op_name
+
+    def lowers_one_op(self, computation: str) -> bool:
+        return computation.startswith("threefry2x32")
 
     def is_free_in_eager_mode(self, instruction: Instruction) -> bool:
         materialising = _MATERIALISING.get(instruction.opcode)

@@ -59,6 +59,9 @@ class TensorFlow(Framework):
             return Kind.RANDOM
         return Kind.COMBINE if family.lower().startswith(_COMBINING) else Kind.OTHER
 
+    def tapes_operands(self, op_name: str) -> bool:
+        return op_family(op_name).lower().startswith((*_COMBINING, "truediv", "realdiv"))
+
     def layers(self, op_name: str) -> LayerPath:
         gradient = _GRADIENT_OF.match(op_name)
         return layer_scopes(gradient[1] if gradient else op_name, has_op_scopes=True)
