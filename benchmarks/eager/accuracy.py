@@ -1,11 +1,13 @@
 """Measures small programs op by op on the CPU, and scores the eager estimate against those measurements.
 
 usage: accuracy.py measure FOLDER [PROGRAM ...]
-       accuracy.py score FOLDER {known,unseen}
+       accuracy.py score FOLDER {known,second,unseen}
 
-`measure` keeps each program's unoptimised module and its measured run in FOLDER, so that `score` runs nothing. The
-programs are sorted by the SHA-256 of their names, and fall in turn to the known half and the unseen half. Rules may be
-made on the known half only. Once a rule has been changed for an unseen program, new programs must replace that half.
+`measure` keeps each program's unoptimised module and its measured run in FOLDER, so that `score` runs nothing.
+
+The programs of jax_programs.py and tensorflow_programs.py are sorted by the SHA-256 of their names, and fall in turn to
+the known set and the second set. further_programs.py adds to the known set, on which the rules are made. The programs
+of unseen_programs.py are newer than every rule, so whoever changes a rule must write new ones to report on.
 """
 
 import hashlib
@@ -28,15 +30,17 @@ def measure(folder, *names):
     import further_programs
     import jax_programs
     import tensorflow_programs
+    import unseen_programs
 
     from hloscope.runtime.in_process import explain_subject
     from hloscope.runtime.recognise import subject_for
 
     programs = jax_programs.PROGRAMS | tensorflow_programs.PROGRAMS
     by_hash = sorted(programs, key=lambda name: hashlib.sha256(name.encode()).hexdigest())
-    programs |= further_programs.PROGRAMS
+    sets = dict.fromkeys(by_hash[1::2], "second") | dict.fromkeys(unseen_programs.PROGRAMS, "unseen")
+    programs |= further_programs.PROGRAMS | unseen_programs.PROGRAMS
     for name in names or programs:
-        kept = Path(folder, "unseen" if name in by_hash[1::2] else "known", name)
+        kept = Path(folder, sets.get(name, "known"), name)
         kept.mkdir(parents=True, exist_ok=True)
         function, arguments = programs[name]()
         with tempfile.TemporaryDirectory() as dump:  # this is `hloscope.compare`, with the dump in a known place
@@ -53,9 +57,9 @@ def measure(folder, *names):
         print("measured", name, flush=True)
 
 
-def score(folder, half):
+def score(folder, chosen):
     errors, wrong = [], 0
-    for path in sorted(Path(folder, half).glob("*.json")):
+    for path in sorted(Path(folder, chosen).glob("*.json")):
         measured = json.loads(path.read_text())
         allocated, peak = measured["allocated_bytes"], measured["peak_bytes"]
         estimate = hloscope.load(path.with_suffix("")).eager

@@ -1,4 +1,4 @@
-"""Programs of the kinds that the split left out of the known half. They always count as known."""
+"""Programs of the kinds that the split left out of the known set. Rules may be made on them."""
 
 import flax.linen as nn
 import jax

@@ -1,6 +1,6 @@
 """Training steps in Flax and Equinox, for checking the eager estimate against a GPU allocator's peak.
 
-usage: eager_models.py MODEL FOLDER
+usage: gpu_models.py MODEL FOLDER
 
 Runs one step under `jax.disable_jit()`, and writes the peak and the step's unoptimised HLO into FOLDER. A process
 has only one peak, so each model needs its own. Set XLA_PYTHON_CLIENT_PREALLOCATE=false to run several at once.

@@ -18,6 +18,7 @@ class Dispatcher:
         self.ops: list[Op] = []
         self.dynamic: dict[str, int] = {}
         """This maps the name of each op whose result's size depends on data to the bound on that size."""
+        self.largest_bytes = 0
         self._framework, self._heaviest = framework, heaviest
         self._name_in_call = cache(framework.name_in_call)
 
@@ -49,7 +50,7 @@ class Dispatcher:
             op.depth = max([op.depth] + [array.op.depth + 1 for array in op.inputs if array.op])
         else:
             site = instruction if instruction.location else scope.site(instruction)
-            op = Op(instruction, site, name, scope.phase or self._framework.phase(name), operands, depth)
+            op = Op(instruction, site, name, scope.phase or self._framework.phase(name), operands, depth, scope.calls)
             self.ops.append(op)
             if self._framework.has_unique_op_names and name and self._framework.kind(name) is not Kind.BOUNDARY:
                 scope.ops_by_name[name] = op
@@ -62,6 +63,8 @@ class Dispatcher:
         array = Array(shape, shape.logical_bytes, op, is_static)
         if op:
             op.outputs.append(array)
+            if array.size_bytes > self.largest_bytes:
+                self.largest_bytes = array.size_bytes
             if shape.dynamic:
                 bounds = [shape.dimensions[position] for position in shape.dynamic]
                 self.dynamic[op.name] = bounds[0]

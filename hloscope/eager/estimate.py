@@ -2,7 +2,8 @@
 
 The replay has three parts. trace.py turns the instructions back into the ops that the framework would dispatch one by
 one. order.py puts those in the order in which the program probably ran them. lifetimes.py gives each array its last
-step: that of its last reader, unless something holds it longer. The need at a step is the sum of what is alive then.
+step: that of its last reader, unless the tape holds it longer, or a variable does (variables.py). residuals.py adds
+what JAX makes only when it runs op by op. The need at a step is the sum of what is alive then.
 
 Take the gradient of `sum(sin(x) ** 2)`, where x and every array made from it are 1 MiB:
 
@@ -25,19 +26,25 @@ from functools import cached_property
 from itertools import chain
 from operator import itemgetter
 
-from hloscope.eager.lifetimes import ends_of_tapes, set_last_steps
+from hloscope.eager.lifetimes import ends_of_tapes, hold_cotangents, set_last_steps
 from hloscope.eager.ops import Op
 from hloscope.eager.order import program_order
 from hloscope.eager.repeats import OpKey, repeated_ops
-from hloscope.eager.residuals import untraced_residuals
+from hloscope.eager.residuals import untraced_arrays
 from hloscope.eager.trace import Trace
 from hloscope.eager.updates import hold_trees, stage_by_stage
+from hloscope.eager.variables import hold_variables
 from hloscope.frameworks.base import Framework
 from hloscope.frameworks.locator import Locator
 from hloscope.memory.spans import series
 from hloscope.model.eager import EagerOps, EagerRun, EagerSide
 from hloscope.model.hlo import Module, Source
 
+_SMALL_SHARE = 2**-8
+"""Variables and passing copies are followed only for arrays of this share of the arguments and the tape, or more.
+
+A deep model has no such array. Its estimate would gain nothing from the work, and it is the one that takes long.
+"""
 _NEGLIGIBLE_SHARE = 2**-18
 """An array below this share of the peak is counted but not listed. Most are, and none could make a finding."""
 
@@ -68,10 +75,12 @@ def estimate_eager(module: Module, framework: Framework) -> Estimate:
     locator = Locator(module, framework)
     trace = Trace(module, framework, heaviest=True)
     order = program_order(trace)
-    cheapest = heaviest = _run(trace, order, locator, framework)
+    cheapest = heaviest = _run(trace, order, module, locator, framework)
     if trace.unknowns:
         other = Trace(module, framework, heaviest=False)
-        cheapest = min(heaviest, _run(other, program_order(other), locator, framework), key=lambda run: run.peak_bytes)
+        cheapest = min(
+            heaviest, _run(other, program_order(other), module, locator, framework), key=lambda run: run.peak_bytes
+        )
     return Estimate(
         EagerSide("estimated", cheapest, heaviest, tuple(sorted(trace.unknowns))),
         trace.dynamic,
@@ -82,19 +91,29 @@ def estimate_eager(module: Module, framework: Framework) -> Estimate:
     )
 
 
-def _run(trace: Trace, order: list[Op], locator: Locator, framework: Framework) -> EagerRun:
+def _run(trace: Trace, order: list[Op], module: Module, locator: Locator, framework: Framework) -> EagerRun:
     stages = stage_by_stage(order) if framework.updates_whole_trees else []
     tape_ends, end = ends_of_tapes(order), len(order)
-    set_last_steps(order, trace.results, tape_ends)
+    taped_bytes = set_last_steps(order, trace.results, tape_ends, framework)
     hold_trees(stages, end)
+    if framework.keeps_untraced_residuals:
+        hold_cotangents(order)
+    least_bytes = int((trace.resident_bytes + taped_bytes) * _SMALL_SHARE)
+    has_large_arrays = trace.largest_bytes >= least_bytes
+    if has_large_arrays:
+        hold_variables(order, module, least_bytes)
+    for stack in reversed(trace.stacks):  # an outer loop's stacks come last, and may hold an inner loop's
+        if stack.newest:
+            stack.newest.owner.last = max(stack.newest.owner.last, stack.last)
     made = [
         (step, array.last if array.last > step else step, array.size_bytes, array.shape.text)
         for step, op in enumerate(order)
         for array in op.outputs
-        if array.last >= 0 or array is op.outputs[-1]  # what a joined op makes for itself never leaves its kernel
+        # What a joined op makes only for itself never leaves its kernel, and a stack that nothing reads is not kept.
+        if array.last >= 0 or (array is op.outputs[-1] and not array.is_stack)
     ]
     if framework.keeps_untraced_residuals:
-        made += untraced_residuals(order, tape_ends, trace.trips)
+        made += untraced_arrays(order, tape_ends, module, framework, least_bytes if has_large_arrays else None)
     spans = [(0, end, trace.resident_bytes), (end, end, trace.unmade_result_bytes)]
     live_bytes = series(chain(spans, map(itemgetter(0, 1, 2), made)), end + 1)
     floor = int(max(live_bytes) * _NEGLIGIBLE_SHARE)

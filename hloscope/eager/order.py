@@ -53,7 +53,7 @@ def _link(ops: list[Op]) -> tuple[list[Op], bool]:
         if not follows_backward and op.outputs and not op.outputs[-1].is_static:  # a constant is only a placeholder
             if op.is_backward:
                 op.follows_backward = True
-            else:
+            elif not op.is_optional:
                 forward.append(op)
     return forward, has_backward
 

@@ -11,7 +11,7 @@ from hloscope.model.eager import Eager
 from hloscope.model.units import MIB
 from hloscope.render import verdicts
 
-# The allocator's peak on an H200 with JAX 0.11.2, from benchmarks/eager_models.py.
+# The allocator's peak on an H200 with JAX 0.11.2, from benchmarks/eager/gpu_models.py.
 MEASURED = {"gpu_eager_attention": 2_334_392_064, "gpu_eager_momentum": 2_066_974_720}
 
 
@@ -72,3 +72,9 @@ def test_graph_mode_is_named_only_where_it_needs_far_less(graph_mib, said):
     explanation = explanation_of("gpu_fusion_fan_in")  # 912 MiB
     measured = dataclasses.replace(explanation, graph_mode_bytes=graph_mib and graph_mib * MIB)
     assert ("Graph mode needs only" in verdicts.headline(measured)) is said
+
+
+@pytest.mark.parametrize("name", ["jax0.4_scan_residuals", "tpu_scan_residuals"])
+def test_a_scans_residuals_count_once_however_jax_names_its_loop(name):
+    """Older versions mark only the loop's body as forward or backward, or nothing. A GPU measured 3,396 MiB."""
+    assert hloscope.load(SAMPLES / name).eager.peak_bytes == pytest.approx(3396 * MIB, rel=0.1)
