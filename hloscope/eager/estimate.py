@@ -5,17 +5,17 @@ one. order.py puts those in the order in which the program probably ran them. li
 step: that of its last reader, unless the tape holds it longer, or a variable does (variables.py). residuals.py adds
 what JAX makes only when it runs op by op. The need at a step is the sum of what is alive then.
 
-Take the gradient of `sum(sin(x) ** 2)`, where x and every array made from it are 1 MiB:
+Take the gradient of `sin(sin(x))` for a cotangent g, where every array is 1 MiB and the arguments x and g are always
+alive:
 
-    step  op               alive            MiB
-    0     s = sin(x)       x s              2
-    1     c = cos(x)       x s c            3     a residual is made beside its forward op
-    2     d = 2 * s        x s c d          4
-    3     g = ones         x c d g          4     the backward pass begins, and nothing reads s again
-    4     h = g * d        x c d g h        5
-    5     r = h * c        x c d h r        5     d has been read, but the tape holds it until the pass ends
+    step  op            alive     MiB
+    0     s = sin(x)    s         3
+    1     c = cos(s)    s s' c    5     s' is the copy that jax.numpy makes of a differentiated operand
+    2     d = cos(x)    c d       4     nothing reads s again, but the tape holds c and d
+    3     h = g * c     c d h     5
+    4     r = h * d     c d h r   6     c has been read, but the tape holds it until the backward pass ends
 
-The estimate is 5 MiB. The compiled program is one fusion, which needs only x and r.
+The estimate is 6 MiB. A real run needs 7, since it also holds `sin(s)`, which tracing has dropped.
 """
 
 from __future__ import annotations
