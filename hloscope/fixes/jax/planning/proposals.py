@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -17,6 +18,8 @@ _MARGIN = 0.97
 """A plan aims at this share of the room, since a near miss costs another compilation."""
 _WORTH_COMPILING = 0.98
 """Once a plan fits, another is compiled only if its predicted time is at most this share of that plan's."""
+_ALIKE = 0.005
+"""Two plans count as one if their predicted peaks and times differ by less than this share."""
 _TIGHTENINGS = (1, 0.85, 0.7, 0.5)
 """If the plan for a target has failed already, the target is lowered by these factors."""
 
@@ -32,7 +35,7 @@ class Proposals:
         """Each round has up to `width` plans, all of which are compiled before the next round is asked for."""
         for _ in range(_MOST_PLANS):
             yield from ([edits] for edits in self._trials(only_for_leading_finding=True))
-            drafts = list({draft.edits: draft for draft in self._next_drafts()[:width]}.values())
+            drafts = self._next_drafts()[:width]
             if not drafts:
                 break
             yield list(map(self._entered, drafts))
@@ -76,10 +79,20 @@ class Proposals:
         for factor in _TIGHTENINGS if room_bytes and not fits else (1,):
             target_bytes = factor * _MARGIN * room_bytes * self._scale(room_bytes)
             drafts = self._planner.choose(Goal(target_bytes, fixed_bytes, best.explanation, self._kept))
-            fresh = [d for d in drafts if d.edits not in self._drafts and is_promising(d.forecast, target_bytes)]
+            fresh = [draft for draft in self._unlike(drafts) if is_promising(draft.forecast, target_bytes)]
             if fresh or drafts[0].forecast.peak_bytes > target_bytes:
                 return fresh
         return []
+
+    def _unlike(self, drafts: list[Draft]) -> Iterator[Draft]:
+        """Different seeds often lead to nearly the same loop, which is not worth a second compilation."""
+        seen = [draft.forecast for draft in self._drafts.values()]
+        for draft in drafts:
+            own = draft.forecast.peak_bytes, draft.forecast.seconds
+            others = ((each.peak_bytes, each.seconds) for each in seen)
+            if not any(all(map(functools.partial(math.isclose, rel_tol=_ALIKE), own, other)) for other in others):
+                seen.append(draft.forecast)
+                yield draft
 
     def _scale(self, room_bytes: int) -> float:
         """Gives predicted over compiled bytes, for the candidate that came nearest to the room."""
