@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from hloscope.analysis.explanation import Explanation
 from hloscope.causes import levers as kinds
 from hloscope.causes.catalog import CAUSES
-from hloscope.causes.evidence import Suspect
+from hloscope.causes.record import Suspect
 from hloscope.frameworks.base import TENSORFLOW
 from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import release, saving, shrink

@@ -1,4 +1,4 @@
-"""What the findings amount to: whether a remedy is worth the trouble, and what they leave unexplained."""
+"""Sums up the findings: whether a remedy is worth the trouble, and what they leave unexplained."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from hloscope.model.roles import Role
 MODEL_STATE = (Role.WEIGHTS, Role.OPTIMIZER_STATE, Role.GRADIENTS)
 PASSING = (Role.ACTIVATIONS, Role.SCRATCH, Role.COMMUNICATION)
 _MUCH = 0.1
-"""Of the allocated bytes. A smaller saving is within the error of predicting it."""
+"""A saving below this share of the allocated bytes is within the error of predicting it."""
 _MOSTLY = 0.6
-"""Then even removing all the rest would not halve the need."""
+"""If something is this share of the need, even removing all the rest would not halve it."""
 _MUCH_EXCESS = 0.5
-"""Of the gap to eager mode. Findings are matched to eager values only roughly, so some of the gap is always left."""
+"""Findings are matched to eager values only roughly, so less than this share of the gap may always be left."""
 
 
 def good_findings(explanation: Explanation) -> list[Finding]:
-    """Those whose remedy saves much."""
+    """Gives the findings whose remedy saves much."""
     return [f for f in explanation.findings if f.saving_bytes >= _MUCH * (explanation.allocated_bytes or 0)]
 
 
@@ -28,7 +28,7 @@ def has_a_good_remedy(explanation: Explanation) -> bool:
 
 
 def share_if_mostly(explanation: Explanation, roles: Iterable[Role]) -> float | None:
-    """The roles' share of the allocated bytes, if that is most of them."""
+    """Gives the roles' share of the allocated bytes, if that is most of them."""
     if explanation.roles is None or not explanation.allocated_bytes:
         return None
     share = sum(explanation.roles.at_peak[role] for role in roles) / explanation.allocated_bytes
@@ -36,7 +36,7 @@ def share_if_mostly(explanation: Explanation, roles: Iterable[Role]) -> float | 
 
 
 def unexplained_excess_bytes(explanation: Explanation) -> int:
-    """0 unless compiling is to blame and no finding accounts for much of that."""
+    """Gives the excess over eager mode that no finding accounts for, if compiling is to blame and it is large."""
     if not explanation.is_inflated or explanation.eager is None or explanation.unestimated_padding_bytes:
         return 0
     eager = explanation.eager.summary

@@ -16,7 +16,7 @@ OLDEST_TENSORFLOW_ON_CPU = (2, 17)
 
 
 def pointer_to_shrink(explanation: Explanation) -> str:
-    """One sentence, or none if `shrink` has no edit for a finding that saves much."""
+    """Gives one sentence, or an empty string if `shrink` has no edit for a finding that saves much."""
     if explanation.framework.name is None or _is_too_old(explanation):
         return ""
     is_keras = library_of(explanation.dump.optimised) == KERAS
@@ -28,7 +28,7 @@ def pointer_to_shrink(explanation: Explanation) -> str:
 
 
 def _is_too_old(explanation: Explanation) -> bool:
-    """Whether the framework that made the dump is known to be one that `shrink` refuses."""
+    """Tells whether the framework that made the dump is known to be one that `shrink` refuses."""
     name = explanation.framework.name or ""
     version = tuple(map(int, re.findall(r"\d+", explanation.record.versions.get(name, ""))[:2]))
     if not version:

@@ -1,1 +1,1 @@
-"""What a buffer belongs to: the op that really made it, and its source line."""
+"""This layer finds what a buffer belongs to: the op that really made it, its source line, its layer and its role."""

@@ -19,14 +19,14 @@ from hloscope.model.roles import Role
 
 @dataclass(frozen=True)
 class Arguments:
-    """Each mapping is by parameter number."""
+    """This is what is known of a step's arguments. Each mapping's keys are parameter numbers."""
 
     roles: Mapping[int, Role] = field(default_factory=dict)
     names: Mapping[int, str] = field(default_factory=dict)
     first_readers: Mapping[int, str] = field(default_factory=dict)
-    """Op names."""
+    """This names the first op that combines each argument with another argument's values."""
     weight_of_state: Mapping[int, int] = field(default_factory=dict)
-    """The weight that a piece of optimizer state is kept for."""
+    """This gives the weight that each piece of optimizer state is kept for."""
 
 
 def classify_arguments(module: Module, framework: Framework, captured_names: Mapping[int, str]) -> Arguments:
@@ -62,7 +62,7 @@ def _outside_the_model(parameters: Mapping[int, Instruction], dependence: Depend
 def _trained(
     parameters: Mapping[int, Instruction], dependence: Dependence, known: dict[int, Role], names: dict[int, str]
 ) -> list[int]:
-    """As many arguments of each shape as there are results for, once the optimizer state has had its own."""
+    """Picks as many arguments of each shape as there are results for, once the optimizer state has had its own."""
     spare = Counter(shape.text for shape, bits in dependence.results if bits & FROM_BACKWARD)
     spare.subtract(parameters[number].shape.text for number, role in known.items() if role is Role.OPTIMIZER_STATE)
     trained = []
@@ -75,7 +75,7 @@ def _trained(
 
 
 def _likelihood(number: int, names: dict[int, str]) -> tuple[int, int]:
-    """Likeliest weights first. People pass weights before the batch, and TensorFlow appends its unnamed variables."""
+    """Sorts the likeliest weights first. People pass weights before the batch, and TensorFlow appends its variables."""
     if not names.get(number):
         return 1, -number
     return {Role.WEIGHTS: 0, None: 1}.get(role_suggested_by(names[number]), 2), number
@@ -97,7 +97,7 @@ def _weight_of_state(
 
 
 def _new_weights(dependence: Dependence, state_bits: int) -> dict[str, list[int]]:
-    """By shape, the state that each new weight reads. It reads all its own state, and a new state only a part."""
+    """Gives the state that each new weight reads, by shape. A weight reads all its own, and a new state only a part."""
     read: dict[str, list[int]] = {}
     for shape, bits in dependence.results:
         if bits & FROM_BACKWARD:

@@ -1,7 +1,11 @@
-"""Which arguments each result depends on, and which of them the model reads.
+"""Finds which arguments each result depends on, and which of them the model reads.
 
-This is worked out op by op, where the unoptimised module is at hand, since one fusion can hold the end of the backward
-pass and the optimizer together. A set of arguments is an integer with a bit for each.
+A set of arguments is an integer with a bit for each, and an op's set is the union of its operands'. One more bit marks
+whatever has passed through the backward pass. In `w - rate * (mu + grad(loss)(w, x))`, the result has the bits of w,
+mu, x and the backward pass. Only w and x reach an op of the model, so mu is optimizer state.
+
+This is worked out on the unoptimised module where that is at hand, since one fusion can hold the end of the backward
+pass and the optimizer together.
 """
 
 from __future__ import annotations
@@ -14,26 +18,26 @@ from hloscope.model.hlo import Instruction, Module, split_operand
 from hloscope.model.shapes import Shape
 
 FROM_BACKWARD = 1
-"""The bit for the backward pass. Parameter n has bit n + 1."""
+"""This is the bit for the backward pass. Parameter n has bit n + 1."""
 _OUTSIDE_THE_MODEL = (Phase.UNMARKED, Phase.UPDATE)
 _STRUCTURAL = frozenset(
     {"parameter", "tuple", "get-tuple-element", "opt-barrier", "call", "fusion", "conditional", "while"}
 )
 _TRIPS = 3
-"""Enough for a value to pass from one element of a loop's state to another, and on to a result."""
+"""This many trips let a value pass from one element of a loop's state to another, and on to a result."""
 _MOST_DEPTH = 100
 """Deeper calls count as one op, to stay within Python's stack."""
 
 Bits = Any
-"""An int, or a tuple of these nested like a tuple shape."""
+"""Bits are an int, or a tuple of bits that is nested like a tuple shape."""
 
 
 class Dependence(NamedTuple):
     results: list[tuple[Shape, int]]
     read_by_model: int
-    """The arguments that reach the forward or the backward pass."""
+    """These arguments reach the forward or the backward pass."""
     first_readers: dict[int, str]
-    """By parameter number: the name of the first op that combines it with another argument's values."""
+    """For each parameter number, this names the first op that combines it with another argument's values."""
 
 
 def bit_of(parameter: int) -> int:
@@ -57,14 +61,14 @@ def trace_dependence(module: Module, framework: Framework) -> Dependence:
 
 
 class _Summary(NamedTuple):
-    """What a function does with its arguments, where each has a bit of its own. It holds for every call."""
+    """A summary is what a function does with arguments that each have a bit of their own. It holds for every call."""
 
     result: Bits
     read_by_model: int
 
 
 _Summaries = dict[tuple[str, int, Phase], _Summary]
-"""By computation, number of arguments and the call's phase."""
+"""The key is the computation, its number of arguments, and the call's phase."""
 
 
 class _Walk:
@@ -138,7 +142,7 @@ class _Walk:
         return self._called(instruction, tuple(operands), caller, depth + 1)
 
     def _is_plain(self, fusion: Instruction, bits: int) -> bool:
-        """Whether the ops inside could tell nothing more, which spares parsing them."""
+        """Tells whether the ops inside could add nothing, which spares parsing them."""
         is_in_model = self._framework.phase(fusion.op_name) not in _OUTSIDE_THE_MODEL
         return is_in_model and not fusion.shape.is_tuple and not bits & self._unread
 

@@ -1,14 +1,17 @@
-"""Which layer of the model each buffer belongs to.
+"""Finds the layer of the model that each buffer belongs to.
 
 Flax linen and Keras open a name scope for each layer. NNX and Equinox do not, so there an op belongs to the layer whose
-weight it reads, or else to that of its latest operand, as far as the call stack shows that it is still inside it.
+weight it reads, or else to that of its latest operand, as far as the call stack shows that it is still inside it. In
+`gelu(block.up(x))`, the product reads `block.up.kernel` and belongs to `block/up`. The `gelu` runs after that layer's
+call has returned, so it belongs to `block`.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
+from os.path import commonprefix
 from typing import NamedTuple
 
 from hloscope.attribution.origins import Attribution
@@ -28,9 +31,9 @@ _LEAST_SCOPES_PER_LAYER = 0.5
 class _Place(NamedTuple):
     path: LayerPath
     stack: list[Frame]
-    """Of the op that read the layer's weight, or of the last one that left a layer."""
+    """This is the stack of the op that read the layer's weight, or of the last op that left a layer."""
     is_weight: bool = False
-    """The value is the weight itself, cast, sliced or transposed."""
+    """This is true if the value is the weight itself, cast, sliced or transposed."""
 
 
 class Layers:
@@ -44,17 +47,18 @@ class Layers:
         return self.real_path(self.call_of(buffer))
 
     def call_of(self, buffer: Buffer) -> LayerPath:
-        """The scopes as the dump has them. In TensorFlow, each call of a shared layer has its own."""
+        """Gives the scopes as the dump has them. In TensorFlow, each call of a shared layer has its own."""
         if buffer.allocation.parameter is not None and buffer.start == 0:
             number = buffer.allocation.parameter
-            return self._of_weights.get(self._arguments.weight_of_state.get(number, number), ())
+            of_weights = self._by_scope if self._has_scopes else self._by_path
+            return of_weights.get(self._arguments.weight_of_state.get(number, number), ())
         if self._has_scopes:
             return self._schedule.framework.layers(self._attribution.op_name(buffer))
         place = self._places.get(self._attribution.maker(buffer))
         return place.path if place else ()
 
     def real_path(self, scopes: LayerPath) -> LayerPath:
-        """The layers' own names, without the counters that TensorFlow adds to make each scope unique."""
+        """Gives the layers' own names, without the counters that TensorFlow adds to make each scope unique."""
         if not scopes or not self._schedule.framework.has_unique_op_names:
             return scopes
         if self._counts_every_scope:
@@ -75,7 +79,7 @@ class Layers:
         )
 
     def with_real_names(self, op_name: str) -> str:
-        """The op's name, with each layer's own name in place of its scope. A variable's name has them already."""
+        """Puts each layer's own name in place of its scope in an op's name. A variable's name has them already."""
         if not self._schedule.framework.has_unique_op_names or op_name in self._argument_names:
             return op_name
         scopes, parts, at = self._schedule.framework.layers(op_name), op_name.split("/"), 0
@@ -108,7 +112,7 @@ class Layers:
         return prefixes(list(map(self._schedule.framework.layers, self._arguments.first_readers.values())))
 
     def tree(self, name: str) -> Layer:
-        """Of the peak."""
+        """Builds the tree of the bytes that each layer holds at the peak."""
         return _node(name, self.at_peak)
 
     @cached_property
@@ -129,22 +133,18 @@ class Layers:
 
     @cached_property
     def _by_path(self) -> dict[int, LayerPath]:
-        """Without the leaf's own key, and without what all paths start with, such as "params"."""
+        """Gives each weight's path without the leaf's own key, and without a common start such as "params"."""
         keys = {number: weight_keys(self._arguments.names.get(number, "")) for number in self._weights}
         paths = {number: path if path[-1:] and path[-1].endswith("]") else path[:-1] for number, path in keys.items()}
         if len(set(paths.values())) == 1:  # a flat tree, whose leaves are the layers
             paths = keys
-        shared = _shared_length([path for path in paths.values() if path])
+        shared = len(commonprefix([path for path in paths.values() if path]))
         return {number: path[shared:] for number, path in paths.items()}
 
     @cached_property
     def _has_scopes(self) -> bool:
         scopes, paths = (set(found.values()) - {()} for found in (self._by_scope, self._by_path))
         return self._schedule.framework.has_unique_op_names or len(scopes) >= _LEAST_SCOPES_PER_LAYER * len(paths)
-
-    @property
-    def _of_weights(self) -> dict[int, LayerPath]:
-        return self._by_scope if self._has_scopes else self._by_path
 
     @cached_property
     def _places(self) -> dict[Buffer, _Place]:
@@ -181,18 +181,13 @@ class Layers:
 
 
 def _after_returns(place: _Place, stack: list[Frame]) -> _Place:
-    """One level up for each layer's call that has returned since. A layer's outermost level is never left."""
+    """Moves a place one level up for each layer's call that has returned since, but not out of the outermost one."""
     if not stack:
         return place
-    shared = _shared_length([[frame[:2] for frame in each] for each in (place.stack, stack)])
+    shared = len(commonprefix([[f"{f.source} {f.function}" for f in each] for each in (place.stack, stack)]))
     # Where the stacks part, both are still in one function.
     returned = sum(1 for frame in place.stack[shared + 1 :] if is_layer_call(frame.function))
     return _Place(place.path[: max(len(place.path) - returned, 1)], stack[: shared + 1]) if returned else place
-
-
-def _shared_length(sequences: Sequence[Sequence[object]]) -> int:
-    columns = list(zip(*sequences, strict=False))
-    return next((at for at, column in enumerate(columns) if len(set(column)) > 1), len(columns))
 
 
 def _node(name: str, sizes: Mapping[LayerPath, int]) -> Layer:

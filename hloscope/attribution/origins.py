@@ -1,4 +1,4 @@
-"""The op that really made a buffer, behind phis and copies, and its line in the user's code."""
+"""Finds the op that really made a buffer, behind phis and copies, and its line in the user's code."""
 
 from __future__ import annotations
 
@@ -19,18 +19,17 @@ _USES_TRIED = 4
 
 
 class Attribution:
-    """Real producers and source lines of a timeline's buffers."""
+    """This answers, and remembers, where each of a timeline's buffers comes from."""
 
     def __init__(self, timeline: Timeline, locator: Locator, argument_names: Mapping[int, str]) -> None:
         self._argument_names = argument_names
         self.locator, self.timeline, self._schedule = locator, timeline, timeline.schedule
         self._named: dict[Buffer, Instruction | None] = {}
         self._sources: dict[Buffer, Source | None] = {}
-        self._op_names: dict[Buffer, str] = {}
         self._producers: dict[Buffer, Buffer] = {}
 
     def is_fill(self, buffer: Buffer) -> bool:
-        """One constant, repeated: the zeros that tracing adds."""
+        """Tells whether the buffer is one constant repeated, like the zeros that tracing adds."""
         instruction = buffer.instruction
         if instruction is None or instruction.opcode not in ("broadcast", "fusion"):
             return False
@@ -40,7 +39,10 @@ class Attribution:
         return all(i.opcode in _FILLS for i in self._schedule.fused(instruction))
 
     def producer(self, buffer: Buffer) -> Buffer:
-        """The value that was really computed, behind phis and copies. A zero fill only if there is no other."""
+        """Gives the value that was really computed, behind phis and copies.
+
+        That is a fill only if there is no other.
+        """
         if not buffer.merges:
             return buffer
         if buffer not in self._producers:
@@ -56,7 +58,7 @@ class Attribution:
         return self._producers[buffer]
 
     def maker(self, buffer: Buffer) -> Buffer:
-        """Like `producer`, but for a loop's stack it is the value that each trip writes there, if that is stored."""
+        """Gives the producer, or for a loop's stack the value that each trip writes there, if that is stored."""
         if not self._schedule.regions:
             return self.producer(buffer)
         producer = self._stack_writer(buffer) or self.producer(buffer)
@@ -78,7 +80,7 @@ class Attribution:
         return writer if writer and self._pushed(writer) else None
 
     def loop_result(self, buffer: Buffer) -> Buffer | None:
-        """For a value in a loop's condition or body: the loop's result that shares its place, if any does."""
+        """For a value in a loop's condition or body, gives the loop's result that shares its place, if any does."""
         regions = self._schedule.enclosing(buffer.instruction)
         if not regions or regions[-1].owner.opcode != "while":
             return None
@@ -86,7 +88,7 @@ class Attribution:
         return next((result for result in results if result.slot == buffer.slot), None)
 
     def _pushed(self, writer: Buffer) -> Instruction | None:
-        """If a loop writes a slice of this value: the op that makes it, or a parameter if another kernel does."""
+        """If a loop writes a slice of this value, gives the op that makes it, or a parameter if another kernel does."""
         module, instruction = self._schedule.module, writer.instruction
         if module is None or instruction is None or not self._schedule.enclosing(instruction):
             return None
@@ -99,7 +101,7 @@ class Attribution:
         return _behind_views(body, _operand(body, update, 1)) if update.opcode == "dynamic-update-slice" else None
 
     def named_op(self, buffer: Buffer) -> Instruction | None:
-        """The instruction whose metadata describes a buffer: its producer, or else what it serves."""
+        """Gives the instruction whose metadata describes a buffer: its producer, or else what it serves."""
         if buffer not in self._named:
             self._named[buffer] = self._find_named_op(buffer)
         return self._named[buffer]
@@ -111,12 +113,7 @@ class Attribution:
         return self._sources[buffer]
 
     def op_name(self, buffer: Buffer) -> str:
-        """For an argument, its name."""
-        if buffer not in self._op_names:
-            self._op_names[buffer] = self._find_op_name(buffer)
-        return self._op_names[buffer]
-
-    def _find_op_name(self, buffer: Buffer) -> str:
+        """Gives the name of the op that made the buffer, or an argument's own name."""
         if buffer.allocation.parameter is not None and buffer.start == 0:
             own = "" if self._is_boundary(buffer.op_name) else buffer.op_name
             return self._argument_names.get(buffer.allocation.parameter, own)
@@ -124,35 +121,27 @@ class Attribution:
         return named.op_name if named else ""
 
     def located_op(self, instruction: Instruction | None, output: int | None = None) -> Instruction | None:
-        """The instruction itself if it has a location, else the op inside it that has."""
+        """Gives the instruction itself if it has a location, and otherwise the op inside it that has one."""
         if instruction is None:
             return None
-        if instruction.opcode == "fusion" and (inner := self._located_in_fusion(instruction, output)):
-            return inner
+        if instruction.opcode == "fusion":
+            # A fusion's metadata names just one of its ops, which is wrong for its other outputs.
+            module = self._schedule.module
+            if module and output is not None and instruction.callees():
+                maker = module.output(instruction.callees()[0], output)
+                if maker and maker.location:
+                    return maker
+            inside = [] if instruction.location else self._schedule.fused(instruction)
+            if located := [op for op in inside if op.location and op.opcode != "parameter"]:
+                return located[-1]
         return instruction if instruction.location or "/" in instruction.op_name else None
-
-    def _located_in_fusion(self, fusion: Instruction, output: int | None) -> Instruction | None:
-        # A fusion's metadata names just one of its ops, which is wrong for its other outputs.
-        if output is not None and (maker := self._maker_of_output(fusion, output)):
-            return maker
-        if fusion.location:
-            return fusion
-        located = [i for i in self._schedule.fused(fusion) if i.location and i.opcode != "parameter"]
-        return located[-1] if located else None
-
-    def _maker_of_output(self, fusion: Instruction, output: int) -> Instruction | None:
-        module = self._schedule.module
-        if module is None or not fusion.callees():
-            return None
-        maker = module.output(fusion.callees()[0], output)
-        return maker if maker and maker.location else None
 
     def source_of(self, instruction: Instruction) -> Source | None:
         located = self.located_op(instruction)
         return self.locator.source(located) if located else None
 
     def region_of(self, buffer: Buffer) -> str:
-        """The conditionals and loops around a buffer's real producer."""
+        """Describes the conditionals and loops around a buffer's real producer."""
         labels = []
         for region in self._schedule.enclosing(self.producer(buffer).instruction):
             source = self.source_of(region.owner)
@@ -178,14 +167,12 @@ class Attribution:
         index = producer.value.shape_index
         own = self.located_op(producer.instruction, index[0] if len(index) == 1 else None)
         op = own if own and own.opcode != "parameter" else None
-        if op and self._describes_itself(op):
+        if op and op.location and not self._is_boundary(op.op_name):
             return op
         if user := self._first_located_user(buffer):
             return op if op and not self.locator.source(user) else user
-        return own or self._innermost_owner(buffer)
-
-    def _describes_itself(self, op: Instruction) -> bool:
-        return bool(op.location) and not self._is_boundary(op.op_name)
+        regions = self._schedule.enclosing(buffer.instruction)
+        return own or (regions[-1].owner if regions else None)
 
     def _first_located_user(self, buffer: Buffer) -> Instruction | None:
         steps = self._schedule.steps
@@ -195,10 +182,6 @@ class Attribution:
                 if (named := self.located_op(instruction)) and named.location and named.opcode != "parameter":
                     return named
         return None
-
-    def _innermost_owner(self, buffer: Buffer) -> Instruction | None:
-        regions = self._schedule.enclosing(buffer.instruction)
-        return regions[-1].owner if regions else None
 
 
 def _output(body: Computation, index: ShapeIndex) -> Instruction:

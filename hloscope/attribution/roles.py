@@ -1,4 +1,4 @@
-"""What each buffer is for: weights, optimizer state, gradients, activations and so on."""
+"""Finds what each buffer is for: weights, optimizer state, gradients, activations and so on."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ class Roles:
 
     @cached_property
     def at_peak(self) -> dict[Role, int]:
-        """Every role, adding up to the peak."""
+        """Gives the bytes of every role, which add up to the peak."""
         totals = dict.fromkeys(Role, 0)
         for buffer, size_bytes in self._timeline.at_peak.items():
             totals[self.of(buffer)] += size_bytes
         return totals
 
     def is_from_data(self, buffer: Buffer) -> bool:
-        """False for what follows from weights and constants alone: a cast or transposed weight, an iota, a mask."""
+        """Tells whether the value depends on the inputs. A cast weight, an iota or a mask does not."""
         return any(origin in self._from_data for origin in (lineage(buffer) if buffer.merges else (buffer,)))
 
     def waits_for_backward(self, buffer: Buffer) -> bool:
@@ -56,9 +56,6 @@ class Roles:
             return Role.CONSTANTS
         if allocation.kind == "output":
             return Role.GRADIENTS if self._is_returned_gradient(buffer) else Role.OUTPUTS
-        return self._of_temporary(buffer)
-
-    def _of_temporary(self, buffer: Buffer) -> Role:
         if buffer.value.shape.is_tuple or buffer.is_workspace:
             return Role.SCRATCH
         if self._is_communicated(buffer):
@@ -67,7 +64,10 @@ class Roles:
         final = self._final_form(buffer)
         if final.after_forward and self._is_like_a_weight(final):
             return Role.GRADIENTS
-        return Role.ACTIVATIONS if self.waits_for_backward(final) and self._is_worth_saving(final) else Role.SCRATCH
+        # A loop's stack is there for the backward pass whatever it holds.
+        if self.waits_for_backward(final) and (final.value.is_phi or final.successors or self.is_from_data(final)):
+            return Role.ACTIVATIONS
+        return Role.SCRATCH
 
     def _final_form(self, buffer: Buffer) -> Buffer:
         if not self._schedule.regions:
@@ -75,10 +75,6 @@ class Roles:
         is_start = buffer.successors and (buffer.value.is_phi or self._attribution.is_fill(buffer))
         later = (b for b in descent(buffer) if b.instruction and b.instruction.name in self._schedule.regions)
         return (next(later, None) if is_start else None) or self._attribution.loop_result(buffer) or buffer
-
-    def _is_worth_saving(self, buffer: Buffer) -> bool:
-        """A loop's stack is there for the backward pass whatever it holds."""
-        return buffer.value.is_phi or self.is_from_data(buffer) or bool(buffer.successors)
 
     def _is_backward_step(self, step: int) -> bool:
         """An optimizer comes after the forward pass too, but what waits for it is no activation."""
@@ -97,9 +93,13 @@ class Roles:
     def _is_like_a_weight(self, buffer: Buffer) -> bool:
         return _outline(buffer) in self._weight_outlines
 
+    @property
+    def _arguments(self) -> list[Buffer]:
+        return [buffer for buffer in self._timeline.residents if buffer.allocation.parameter is not None]
+
     @cached_property
     def _weight_outlines(self) -> set[tuple[int, int]]:
-        return {_outline(b) for b in self._timeline.residents if self.arguments.roles.get(_number(b)) is Role.WEIGHTS}
+        return {_outline(b) for b in self._arguments if self.of(b) is Role.WEIGHTS}
 
     def _is_communicated(self, buffer: Buffer) -> bool:
         module = self._schedule.module
@@ -108,14 +108,11 @@ class Roles:
         maker = self._attribution.producer(buffer).instruction
         return any(op.opcode.startswith(_COLLECTIVES) for op in self._schedule.fused(maker))
 
-    def _data(self) -> set[Buffer]:
-        """If every argument is differentiated, all of them are the data."""
-        inputs = {b for b in self._timeline.residents if self.arguments.roles.get(_number(b)) is Role.INPUTS}
-        return inputs or {b for b in self._timeline.residents if b.allocation.parameter is not None}
-
     @cached_property
     def _from_data(self) -> set[Buffer]:
-        found, inputs, results_of = self._data(), self._flow.inputs, self._flow.results
+        # If every argument is differentiated, all of them are the data.
+        found = {b for b in self._arguments if self.of(b) is Role.INPUTS} or set(self._arguments)
+        inputs, results_of = self._flow.inputs, self._flow.results
         for step, name in enumerate(self._schedule.names):
             if results := results_of.get(name):
                 reads_data = not found.isdisjoint(inputs.get(step, ()))
@@ -125,12 +122,8 @@ class Roles:
         return found
 
 
-def _number(buffer: Buffer) -> int:
-    return -1 if buffer.allocation.parameter is None else buffer.allocation.parameter
-
-
 def _outline(buffer: Buffer) -> tuple[int, int]:
-    """What a weight and its gradient share, though XLA transposes one or merges its dimensions.
+    """Gives what a weight and its gradient share, even if XLA transposes one or merges its dimensions.
 
     An activation's cotangent may have as many elements, but then has a batch's large dimension too.
     """

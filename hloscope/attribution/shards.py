@@ -1,4 +1,4 @@
-"""How each argument is split over the devices, and which values are gathered or still to be reduced.
+"""Finds how each argument is split over the devices, and which values are gathered or still to be reduced.
 
 The split comes from comparing an argument's whole shape with one device's, which holds for every spelling of a
 sharding, and for one that the compiler chose. The attributes only add the names of the mesh's axes.
@@ -20,7 +20,7 @@ from hloscope.model.sharding import Axes
 class Split:
     whole: Shape
     ways: tuple[int, ...]
-    """Into how many parts each dimension is cut."""
+    """Each dimension is cut into this many parts."""
     axes: Axes | None
 
     @property
@@ -29,7 +29,7 @@ class Split:
 
 
 def argument_splits(attribution: Attribution) -> dict[Buffer, Split]:
-    """Empty for one device, and without the unoptimised module."""
+    """Gives each argument's split. There are none for one device, or without the unoptimised module."""
     module, unoptimised = attribution.timeline.schedule.module, attribution.locator.unoptimised
     if module is None or unoptimised is None or module.partitions == 1:
         return {}
@@ -52,7 +52,7 @@ def is_gathered(attribution: Attribution, buffer: Buffer) -> bool:
 
 
 def is_unreduced(attribution: Attribution, buffer: Buffer) -> bool:
-    """Whether a sum across devices is yet to read it at the peak."""
+    """Tells whether a sum across devices is yet to read the buffer at the peak."""
     timeline = attribution.timeline
     steps = timeline.schedule.steps
     readers = (steps[step] for step in timeline.flow.readers(buffer) if step >= timeline.peak_step)

@@ -1,1 +1,1 @@
-"""From a timeline to findings. Each cause is one record, in a file of its own under `known/`."""
+"""This layer turns a timeline into findings. Each cause is one record, in a file of its own under `known/`."""

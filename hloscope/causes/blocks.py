@@ -1,4 +1,10 @@
-"""Finds the repeated blocks of a model, from the layer tree and the call stacks of its saved values."""
+"""Finds the repeated blocks of a model, from the layer tree and the call stacks of its saved values.
+
+Where name scopes exist, blocks are sibling layers whose names differ only in a number, such as `Block_0` and `Block_1`.
+Call stacks carry no count of calls, so a function is known to repeat by the order of its saved values: if `block` saves
+values on lines 4, 5, 4, 5, it was called twice or it loops. The source text tells which. A function that loops by
+itself is the whole model, and its loop is reported in place of a call.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +22,7 @@ from hloscope.model.roles import LayerPath
 
 _COUNTER = re.compile(r"_?\d+")
 _LEAST_COVER = 0.5
-"""Of the saved bytes. Blocks that hold less are not what the model is made of."""
+"""Blocks that hold less than this share of the saved bytes are not what the model is made of."""
 _LEAST_NAMED_SHARE = 0.15
 """A function that holds less of the saved bytes is not worth naming beside the others."""
 
@@ -31,10 +37,10 @@ class Call(NamedTuple):
 
     function: Function
     lines: list[Source]
-    """Where it is called."""
+    """These are the lines that call the function."""
     values: list[Buffer]
     may_be_whole_model: bool
-    """Its source is not at hand, so what repeats may be a loop inside it."""
+    """This is true if the function's source is not at hand, so what repeats may be a loop inside it."""
 
 
 class Loop(NamedTuple):
@@ -46,13 +52,13 @@ class Loop(NamedTuple):
 
 class Blocks(NamedTuple):
     calls: list[Call]
-    """The one that holds most comes first. Empty where the stacks show none."""
+    """The call that holds most comes first. The list is empty where the stacks show no repeated function."""
     layers: list[str]
-    """Their names in the layer tree. Empty where that shows none."""
+    """These are the blocks' names in the layer tree, if it shows any."""
     starts: list[int]
-    """One step in each block, in order. Empty where no blocks were found."""
+    """The list has one step in each block, in order, and is empty where no blocks were found."""
     outside: set[Buffer]
-    """Saved values that are known to be made between the blocks."""
+    """These saved values are known to be made between the blocks."""
     loop: Loop | None
 
 
@@ -66,7 +72,8 @@ def find_blocks(evidence: Evidence, saved: list[Buffer]) -> Blocks:
         f for f, loop in own_loops.items() if loop or (loop is None and _is_root_module(evidence, f, repeating[f]))
     }
     calls = _repeated_calls(stacks, {f: loop is None for f, loop in own_loops.items() if f not in whole})
-    outside = _outside(calls, stacks)
+    inside = {buffer for call in calls for buffer in call.values}
+    outside = {buffer for buffer, stack in stacks.items() if calls and stack and buffer not in inside}
     if in_layer:
         starts = _layer_starts({buffer: path for buffer, path in in_layer.items() if buffer not in outside})
     else:
@@ -84,7 +91,7 @@ def find_blocks(evidence: Evidence, saved: list[Buffer]) -> Blocks:
 def _own_loop(
     evidence: Evidence, function: Function, values: list[Buffer], stacks: dict[Buffer, tuple[Frame, ...]]
 ) -> int | None:
-    """The line of the function's own loop, if it repeats its first and last op by looping: 0 if not, None if unknown.
+    """Gives the line of a loop by which the function repeats its ops, 0 if it has none, and None if that is unknown.
 
     Such a function may be the whole model. A checkpoint around that saves nothing, since its backward pass starts at
     once, and needs every value again.
@@ -100,25 +107,23 @@ def _is_root_module(evidence: Evidence, function: Function, values: list[Buffer]
     return roots == {tuple(function.name.split(".")[-2:-1])}
 
 
-def _outside(calls: list[Call], stacks: dict[Buffer, tuple[Frame, ...]]) -> set[Buffer]:
-    inside = {buffer for call in calls for buffer in call.values}
-    return {buffer for buffer, stack in stacks.items() if calls and stack and buffer not in inside}
-
-
 def total_bytes(buffers: Iterable[Buffer]) -> int:
     return sum(buffer.size_bytes for buffer in buffers)
 
 
 def _stack(evidence: Evidence, buffer: Buffer) -> tuple[Frame, ...]:
-    """Outermost first."""
+    """Gives the user's frames around the op that made the buffer, outermost first."""
     op = evidence.attribution.named_op(buffer)
     return evidence.attribution.locator.stack(op)[::-1] if op else ()
 
 
 def _repeated_layers(evidence: Evidence, saved: list[Buffer]) -> dict[Buffer, LayerPath]:
-    """The outermost layer around each value that has layers inside it, and a sibling that differs only in a number."""
+    """Finds each value's block: the outermost layer with sublayers and a sibling that differs only in a number."""
     paths = {buffer: evidence.layers.call_of(buffer) for buffer in saved}
-    repeated = _with_like_siblings(set(paths.values()))
+    composite = {path[:depth] for path in set(paths.values()) for depth in range(1, len(path))}
+    kinds = {path: (path[:-1], _COUNTER.sub("", path[-1])) for path in composite}
+    counts = Counter(kinds.values())
+    repeated = {path for path, kind in kinds.items() if counts[kind] > 1}
     found = {}
     for buffer, path in paths.items():
         if block := next((path[:end] for end in range(1, len(path) + 1) if path[:end] in repeated), None):
@@ -126,15 +131,8 @@ def _repeated_layers(evidence: Evidence, saved: list[Buffer]) -> dict[Buffer, La
     return found if total_bytes(found) >= _LEAST_COVER * total_bytes(saved) else {}
 
 
-def _with_like_siblings(paths: set[LayerPath]) -> set[LayerPath]:
-    composite = {path[:depth] for path in paths for depth in range(1, len(path))}
-    kinds = {path: (path[:-1], _COUNTER.sub("", path[-1])) for path in composite}
-    counts = Counter(kinds.values())
-    return {path for path, kind in kinds.items() if counts[kind] > 1}
-
-
 def _layer_starts(in_layer: dict[Buffer, LayerPath]) -> list[int]:
-    """Where each application of a layer makes the last of its largest values."""
+    """Gives the step at which each application of a layer makes the last of its largest values."""
     largest: Counter[LayerPath] = Counter()
     for buffer, path in in_layer.items():
         largest[path] = max(largest[path], buffer.size_bytes)
@@ -181,7 +179,7 @@ def _repeats(
 
 
 def _call_starts(function: Function, values: list[Buffer], stacks: dict[Buffer, tuple[Frame, ...]]) -> list[int]:
-    """Each time that the function comes to the place in it that saves most."""
+    """Gives a step for each time that the function comes to the place in it that saves most."""
     sites = {buffer: _site(function, stacks[buffer]) for buffer in values}
     sizes: Counter[tuple[int, int]] = Counter()
     for buffer, site in sites.items():

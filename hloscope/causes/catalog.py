@@ -1,4 +1,4 @@
-"""Every cause, in the order in which they claim buffers: the user's construct before the compiler's mechanism."""
+"""Lists every cause in the order in which they claim buffers: the user's construct before the compiler's mechanism."""
 
 from __future__ import annotations
 

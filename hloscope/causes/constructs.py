@@ -1,4 +1,4 @@
-"""What several detectors ask about loops, conditionals and fusions."""
+"""These are the questions that several detectors ask about loops, conditionals and fusions."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from hloscope.memory.flow import Buffer
 from hloscope.model.hlo import Instruction
 
 Group = list[tuple[Instruction, list[Buffer]]]
-"""Constructs, each with the buffers that it is to blame for."""
+"""A group pairs each construct with the buffers that it is to blame for."""
 
 _COMPARABLE = 8
 """A value this many times smaller than its neighbours is a bias or a mask, not one of the terms."""
@@ -31,9 +31,10 @@ def comparable(buffers: Iterable[Buffer]) -> list[Buffer]:
 
 
 def is_users_loop(evidence: Evidence, loop: Instruction) -> bool:
-    """XLA expands scatter and the like into loops, which keep the op's name. JAX hides loops in `solve` and others.
+    """Tells the user's own loops from those that XLA makes of a scatter, or that JAX hides in `solve` and others.
 
-    JAX's own frames are not in the dump, so every op of such a loop has the location of the one call.
+    XLA's loops keep the name of the op that they replace. JAX's own frames are not in the dump, so every op of a loop
+    that JAX hides has the location of the one call.
     """
     framework = evidence.framework
     if loop.op_name and framework.kind(loop.op_name) is not Kind.LOOP:
@@ -45,12 +46,12 @@ def is_users_loop(evidence: Evidence, loop: Instruction) -> bool:
 
 
 def loop_state(evidence: Evidence, loop: Instruction) -> list[Buffer]:
-    """What the loop changes. What it passes through stays the outer value."""
+    """Gives the values that the loop changes. A value that it only passes through stays the outer buffer."""
     return list(evidence.flow.results.get(loop.name, {}).values())
 
 
 def is_stack(evidence: Evidence, result: Buffer) -> bool:
-    """Whether each trip writes one slice of this result of a loop."""
+    """Tells whether each trip writes one slice of this result of a loop."""
     updated = evidence.attribution.producer(result.merges[0]) if result.merges else result
     ops = evidence.schedule.fused(updated.instruction)
     whole = result.value.shape.logical_bytes  # a kernel may see the stack with its dimensions merged

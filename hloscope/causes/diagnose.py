@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from hloscope.causes.catalog import CAUSES
-from hloscope.causes.evidence import MIN_SHARE, Evidence, Suspect
-from hloscope.causes.record import Cause
+from hloscope.causes.evidence import MIN_SHARE, Evidence
+from hloscope.causes.record import Cause, Suspect
 from hloscope.frameworks.names import plain_op_name
 from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import saving
@@ -17,19 +17,19 @@ from hloscope.model.findings import Finding
 from hloscope.model.hlo import Source
 
 _MOST_PLACES = 8
-"""Of a finding's lines and op names. A reader follows the first two or three."""
+"""A finding lists at most this many lines and op names, since a reader follows the first two or three."""
 _Detections = dict[str, tuple[list[Buffer], list[Suspect]]]
-"""By cause: the free buffers that its detector was given, and what it found among them."""
+"""For each cause, this holds the free buffers that its detector was given, and what it found among them."""
 
 
 @dataclass(frozen=True)
 class Diagnosis:
     findings: tuple[Finding, ...]
-    """The one that saves most comes first."""
+    """The finding that saves most comes first."""
     suspects: tuple[Suspect, ...]
-    """One for each finding."""
+    """There is one suspect for each finding, in the same order."""
     owners: dict[Buffer, int]
-    """The position of the finding that a buffer belongs to, at the peak or at any other time."""
+    """This gives the position of the finding that a buffer belongs to, at the peak or at any other time."""
 
     def cause_of(self, buffer: Buffer) -> str | None:
         return self.findings[self.owners[buffer]].cause if buffer in self.owners else None
@@ -55,12 +55,14 @@ def diagnose(evidence: Evidence) -> Diagnosis:
 def _claims(
     evidence: Evidence, causes: Iterable[Cause], detections: _Detections
 ) -> list[tuple[Cause, Suspect, dict[Buffer, int]]]:
-    """The suspects that matter, with what they hold at the peak. A buffer goes to the first cause that claims it."""
+    """Gives the suspects that matter, with what they hold at the peak. A buffer goes to the first cause to claim it."""
     at_peak, free = evidence.timeline.at_peak, evidence.timeline.sizeable
     claimed: set[Buffer] = set()
     claims = []
     for cause in causes:
-        for suspect in _suspects(evidence, cause, free, detections):
+        if cause.id not in detections or detections[cause.id][0] != free:
+            detections[cause.id] = free, list(cause.detect(evidence, free) if cause.detect else ())
+        for suspect in detections[cause.id][1]:
             held = {b: at_peak[b] for b in suspect.buffers if b in at_peak and b not in claimed}
             if _matters(evidence, cause, suspect, held):
                 claimed.update(suspect.buffers)
@@ -68,12 +70,6 @@ def _claims(
         if claims and claims[-1][0] is cause:
             free = [buffer for buffer in free if buffer not in claimed]
     return claims
-
-
-def _suspects(evidence: Evidence, cause: Cause, free: list[Buffer], detections: _Detections) -> list[Suspect]:
-    if cause.id not in detections or detections[cause.id][0] != free:
-        detections[cause.id] = free, list(cause.detect(evidence, free) if cause.detect else ())
-    return detections[cause.id][1]
 
 
 def _matters(evidence: Evidence, cause: Cause, suspect: Suspect, held: dict[Buffer, int]) -> bool:
@@ -103,15 +99,11 @@ def _finding(evidence: Evidence, cause: Cause, suspect: Suspect, held: dict[Buff
 
 def _excess_bytes(evidence: Evidence, suspect: Suspect, held: dict[Buffer, int]) -> int | None:
     join = evidence.join
-    if join is None or _is_padded_beyond_the_estimate(evidence, held):
+    # Eager mode on a TPU pads too, and its estimate does not, so the padding would pass for an excess.
+    omits_padding = evidence.backend == "tpu" and evidence.eager.measured is None
+    if join is None or (omits_padding and padding_bytes(held) > MIN_SHARE * sum(held.values())):
         return None
     return join.excess_bytes(held) if suspect.own_bytes is None else min(suspect.own_bytes, join.gap_bytes)
-
-
-def _is_padded_beyond_the_estimate(evidence: Evidence, held: dict[Buffer, int]) -> bool:
-    """Eager mode on a TPU pads too, and its estimate does not, so the padding would pass for an excess."""
-    is_estimated = evidence.backend == "tpu" and evidence.eager.measured is None
-    return is_estimated and padding_bytes(held) > MIN_SHARE * sum(held.values())
 
 
 def _sources(evidence: Evidence, suspect: Suspect, held: dict[Buffer, int]) -> tuple[Source, ...]:
@@ -128,6 +120,5 @@ def _op_names(evidence: Evidence, suspect: Suspect, held: dict[Buffer, int]) -> 
         names[evidence.attribution.op_name(buffer)] += size_bytes
     leading = [instruction.op_name for instruction in suspect.instructions] if suspect.lead else []
     ordered = [*leading, *(name for name, _ in names.most_common(_MOST_PLACES))]
-    return tuple(dict.fromkeys(evidence.layers.with_real_names(plain_op_name(name)) for name in ordered if name))[
-        :_MOST_PLACES
-    ]
+    real = (evidence.layers.with_real_names(plain_op_name(name)) for name in ordered if name)
+    return tuple(dict.fromkeys(real))[:_MOST_PLACES]

@@ -1,4 +1,4 @@
-"""The one table of which edits of `shrink` answer which cause. Searches and advice both read it."""
+"""This is the one table of which edits of `shrink` answer which cause. Searches and advice both read it."""
 
 from __future__ import annotations
 

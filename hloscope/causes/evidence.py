@@ -1,16 +1,15 @@
-"""What every detector works from, and what it hands back."""
+"""Every detector works from one `Evidence`: the timeline, and what the other layers know about its buffers."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import cached_property
 
 from hloscope.attribution.layers import Layers
 from hloscope.attribution.origins import Attribution
 from hloscope.attribution.roles import Roles
-from hloscope.causes.record import Remedy
 from hloscope.eager.join import Join
 from hloscope.eager.sides import EagerSides
 from hloscope.frameworks.base import Framework, Kind
@@ -18,7 +17,6 @@ from hloscope.frameworks.libraries import library_in, library_of
 from hloscope.frameworks.names import primitive
 from hloscope.memory.flow import Buffer, Flow
 from hloscope.memory.schedule import Schedule
-from hloscope.memory.spans import Span
 from hloscope.memory.timeline import Timeline
 from hloscope.model.hlo import Instruction, Source
 from hloscope.model.units import KIB, counted
@@ -26,32 +24,9 @@ from hloscope.model.units import KIB, counted
 MIN_SHARE = 0.05
 """Removing a cause below this share of the peak would hardly be noticed."""
 MIN_BYTES = 64 * KIB
-"""Below this, a program's memory is mostly counters and pointer tables."""
+"""Below this size, a program's memory is mostly counters and pointer tables."""
 CHUNKS = 16
-"""What a remedy that chunks is assumed to use."""
-
-
-@dataclass(frozen=True)
-class Suspect:
-    """Like culprits of one cause, over the whole timeline. Those that are large at the peak become findings."""
-
-    buffers: list[Buffer]
-    instructions: list[Instruction]
-    describe: Callable[[dict[Buffer, int]], str]
-    """The summary, from the buffers that it holds at the peak."""
-    remedy: Remedy
-    edit: Callable[[], list[Span]]
-    """The remedy, for `replay`. Worked out only for the suspects that are reported."""
-    lead: list[Source | None] = field(default_factory=list)
-    """The lines to change, where those are not the lines that make the buffers."""
-    own_bytes: int | None = None
-    """For a cause that holds no buffers."""
-    details: Mapping[str, str] = field(default_factory=dict)
-    """Values for the {fields} of the remedy's words, such as the name of the block to wrap."""
-    library: str | None = None
-    """Whose words to use, where that is not the library of the module as a whole."""
-    cause: str = ""
-    """The id, which `diagnose` fills in."""
+"""A remedy that works in parts is assumed to use this many."""
 
 
 @dataclass(frozen=True)
@@ -62,9 +37,9 @@ class Evidence:
     layers: Layers
     backend: str | None
     find_eager: Callable[[], EagerSides]
-    """May have to wait for another process."""
+    """Calling this may mean waiting for another process."""
     loop_around: Callable[[Source], int | None]
-    """The line of the Python loop around a line, in its own function: 0 if there is none, None if that is unknown."""
+    """This gives the line of the Python loop around a line: 0 if its function has none, and None if that is unknown."""
 
     @cached_property
     def eager(self) -> EagerSides:
@@ -88,11 +63,11 @@ class Evidence:
 
     @cached_property
     def library(self) -> str | None:
-        """What the model is written with, by the whole module."""
+        """Names the library that the model is written with, going by the whole module."""
         return library_of(self.schedule.module)
 
     def library_at(self, instruction: Instruction) -> str | None:
-        """The library that the instruction was traced inside, if any."""
+        """Names the library that the instruction was traced inside, if any."""
         module = self.schedule.module
         return library_in(frame.source.file for frame in module.stack(instruction.location)) if module else None
 
@@ -107,7 +82,7 @@ class Evidence:
         return self.is_worth_reporting(self.bytes_at_peak(buffers))
 
     def constructs(self, opcode: str) -> list[Instruction]:
-        """The conditionals or the loops, in order. An outer one comes after those inside it."""
+        """Gives the conditionals or the loops in order. An outer one follows those inside it."""
         owners = [regions[0].owner for regions in self.schedule.regions.values()]
         return sorted((owner for owner in owners if owner.opcode == opcode), key=self.schedule.step)
 
@@ -115,7 +90,7 @@ class Evidence:
         return range(self.schedule.first_step(construct), self.schedule.step(construct))
 
     def ops_inside(self, construct: Instruction) -> list[Instruction]:
-        """With the fusions opened."""
+        """Gives the ops of a conditional's branches or a loop's body, with the fusions opened."""
         schedule = self.schedule
         return [op for step in self.steps_inside(construct) for op in schedule.fused(schedule.steps[step])]
 
@@ -127,7 +102,7 @@ class Evidence:
         return list(map(self.attribution.source_of, instructions))
 
     def merged_parts(self, buffer: Buffer, reader: Instruction | None) -> int:
-        """How many of the user's matmuls a reader takes out of this buffer, or 0.
+        """Counts the user's matmuls that a reader takes out of this buffer, which is 0 for an ordinary buffer.
 
         On a GPU, XLA merges matmuls that share an operand into a wide one, and the slices keep the matmul's name.
         """
@@ -139,7 +114,7 @@ class Evidence:
 
 
 def inventory(held: dict[Buffer, int], noun: str = "value") -> str:
-    """Such as "12 × f32[16384,1024]", or "30 values, chiefly 24 × f32[64,64]"."""
+    """Describes buffers in a few words, such as "12 × f32[16384,1024]" or "30 values, chiefly 24 × f32[64,64]"."""
     sizes: Counter[str] = Counter()
     for buffer, size_bytes in held.items():
         sizes[buffer.value.shape.text] += size_bytes

@@ -74,11 +74,11 @@ pass, so around `Dropout` the loss is right and the gradients are silently wrong
 `tf.nn.experimental.stateless_dropout` inside. For a Keras layer, `hloscope.recompute` is exact as it is.
 """
 _PREAMBLES = {"```python\n# JAX": _FOR_JAX, "```python\n# TensorFlow": _FOR_TENSORFLOW}
-"""By how an example for that framework starts."""
+"""The keys are how an example for each framework starts."""
 
 
 def entry(cause: Cause) -> str:
-    """Markdown that stands alone: the cause's section, and the preambles that its examples need."""
+    """Gives Markdown that stands alone: the cause's section, and the preambles that its examples need."""
     preambles = [preamble for start, preamble in _PREAMBLES.items() if start in cause.manual]
     if not preambles:
         return cause.manual

@@ -1,24 +1,24 @@
-"""What there is to say about a cause. Findings, levers, trials and the manual all derive from this record."""
+"""A `Cause` holds all there is to say about one cause. Findings, levers, trials and the manual derive from it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from hloscope.causes import advice
+from hloscope.causes.evidence import Evidence
 from hloscope.causes.levers import LeverKind
 from hloscope.frameworks.base import JAX, TENSORFLOW, Framework
 from hloscope.frameworks.libraries import KERAS
+from hloscope.memory.flow import Buffer
+from hloscope.memory.spans import Span
+from hloscope.model.hlo import Instruction, Source
 from hloscope.model.log import LogBuffer
 
-if TYPE_CHECKING:
-    from hloscope.causes.evidence import Evidence, Suspect
-    from hloscope.memory.flow import Buffer
-
 ANY = "any"
-"""The key of a remedy's words where they are the same for every framework."""
+"""This is the key of a remedy's words where they are the same for every framework."""
 
 
 class Trial(Enum):
@@ -36,15 +36,15 @@ class Trial(Enum):
 @dataclass(frozen=True)
 class Remedy:
     lever: LeverKind | None
-    """What `fit` calls it. None if it does not lower this program's bytes."""
+    """`fit` offers the remedy as this lever. It is None for a remedy that does not lower this program's bytes."""
     words: Mapping[str, str]
-    """By the name of a library or a framework, or under `ANY`. The most specific that applies is used.
+    """The keys are libraries, frameworks or `ANY`, and the most specific one that applies is used.
 
     Where a library runs on several frameworks, "keras/jax" comes before "keras".
     """
     needs_barriers: bool = False
     defaults: Mapping[str, str] = field(default_factory=dict)
-    """For each {field} in the words: what stands there if the suspect has no value for it."""
+    """These fill each {field} of the words for which the suspect has no value."""
 
     def text(
         self,
@@ -64,11 +64,34 @@ class Remedy:
         return text
 
 
+@dataclass(frozen=True)
+class Suspect:
+    """A suspect is a set of like culprits over the whole timeline. It becomes a finding if it is large at the peak."""
+
+    buffers: list[Buffer]
+    instructions: list[Instruction]
+    describe: Callable[[dict[Buffer, int]], str]
+    """This writes the summary, from the buffers that the suspect holds at the peak."""
+    remedy: Remedy
+    edit: Callable[[], list[Span]]
+    """This gives the remedy's effect on the timeline. It is called only for the suspects that are reported."""
+    lead: list[Source | None] = field(default_factory=list)
+    """These are the lines to change, where those are not the lines that make the buffers."""
+    own_bytes: int | None = None
+    """A cause that holds no buffers states its size here."""
+    details: Mapping[str, str] = field(default_factory=dict)
+    """These fill the {fields} of the remedy's words, such as the name of the block to wrap."""
+    library: str | None = None
+    """The remedy uses this library's wording, where that is not the library of the module as a whole."""
+    cause: str = ""
+    """`diagnose` fills in the cause's id."""
+
+
 class Listing(NamedTuple):
-    """What an error log says of the program that failed."""
+    """A listing is what an error log says of the program that failed."""
 
     free: list[LogBuffer]
-    """The listed buffers that are no arguments, and that no cause has claimed yet."""
+    """These listed buffers are no arguments, and no cause has claimed them yet."""
     arguments: list[LogBuffer]
     sizes: Mapping[str, int]
     whole_bytes: int
@@ -85,21 +108,21 @@ class Cause:
     id: str
     title: str
     detect: Callable[[Evidence, list[Buffer]], Iterable[Suspect]] | None
-    """Takes the temporaries that no earlier cause has claimed. None for a cause that no single module shows."""
+    """The detector takes the temporaries that no earlier cause has claimed. A cause that no module shows has none."""
     remedies: tuple[Remedy, ...]
-    """The usual one first. A suspect names the one that suits it."""
+    """The usual remedy comes first. A suspect names the one that suits it."""
     manual: str
-    """Markdown, with examples that the tests run."""
+    """The manual entry is Markdown, with examples that the tests run."""
     trials: tuple[Trial, ...] = ()
     in_log: LogRule | None = None
     blames_construct: bool = False
-    """Its suspects' instructions are the conditionals or fusions at fault, not just the buffers' producers."""
+    """If true, the suspects' instructions are the conditionals or fusions at fault, not the buffers' producers."""
     is_compilers_doing: bool = False
-    """It does not apply to values that eager mode holds just as long."""
+    """If true, the cause does not apply to values that eager mode holds just as long."""
     reads_eager: bool = False
-    """Its detector asks about the eager side, so the others go ahead while that is worked out."""
+    """If true, the detector asks about the eager side, so the others go ahead while that is worked out."""
     values_wait: bool = False
-    """Its values lie idle for long, so they could also be offloaded or kept in half precision."""
+    """If true, the cause's values lie idle for long, so they could also be offloaded or kept in half precision."""
 
     @property
     def docs(self) -> str:

@@ -1,4 +1,9 @@
-"""Follows what a conditional inside a loop returns for the backward pass, through the stacks of the loops around it."""
+"""Follows what a conditional inside a loop returns for the backward pass, through the stacks of the loops around it.
+
+In `scan(cond(heavy, light))` under `grad`, the conditional returns a residual f32[B], the loop pushes it onto a stack
+f32[T,B], and an outer loop may push that onto f32[S,T,B]. The search starts at each stack that only the backward pass
+reads, and goes back through the pushes until it reaches a conditional.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +12,7 @@ from typing import NamedTuple
 
 from hloscope.causes.constructs import is_stack, loop_state
 from hloscope.causes.evidence import Evidence
+from hloscope.causes.stacks import carry_bytes, slots, stacks_of
 from hloscope.frameworks.base import Phase
 from hloscope.memory.flow import Buffer, descent, leaves, lineage
 from hloscope.memory.replay import release
@@ -18,13 +24,13 @@ class Stacked(NamedTuple):
     loop: Instruction
     conditionals: list[Instruction]
     stacks: list[Buffer]
-    """The loop's results that hold the conditionals' residuals."""
+    """These results of the loop hold the conditionals' residuals."""
     buffers: set[Buffer]
-    """Every form of those residuals: in the branches, in inner and outer stacks, and as zeros."""
+    """This has every form of the residuals: in the branches, in inner and outer stacks, and as zeros."""
 
 
 def stacked_residuals(evidence: Evidence) -> Iterator[Stacked]:
-    """For each outermost forward loop that has any."""
+    """Gives the stacked residuals of each outermost forward loop that has any."""
     taken: set[Buffer] = set()
     for loop in reversed(evidence.constructs("while")):
         stacks = [b for b in loop_state(evidence, loop) if b not in taken and _waits_as_stack(evidence, loop, b)]
@@ -40,15 +46,9 @@ def checkpointed(evidence: Evidence, stacked: Stacked) -> list[Span]:
     """The stacks go, and each trip's input is stacked unless it is already. One trip's slices are still needed."""
     edits = [span for buffer in stacked.buffers for span in release(evidence.timeline, buffer)]
     last = max(buffer.end for buffer in stacked.buffers)
-    return [*edits, (evidence.schedule.first_step(stacked.loop), last, _new_input_bytes(evidence, stacked))]
-
-
-def _new_input_bytes(evidence: Evidence, stacked: Stacked) -> int:
-    state = loop_state(evidence, stacked.loop)
-    trips = max(size for stack in stacked.stacks for size in (*stack.value.shape.dimensions[:1], 1))
-    carry_bytes = sum(b.size_bytes for b in state if not is_stack(evidence, b))
-    kept_bytes = sum(b.size_bytes for b in state if is_stack(evidence, b) and b not in stacked.buffers)
-    return max(trips * carry_bytes * len(stacked.conditionals) - kept_bytes, 0)
+    input_bytes = slots(stacked.stacks) * carry_bytes(evidence, stacked.loop) * len(stacked.conditionals)
+    kept_bytes = sum(b.size_bytes for b in stacks_of(evidence, stacked.loop) if b not in stacked.buffers)
+    return [*edits, (evidence.schedule.first_step(stacked.loop), last, max(input_bytes - kept_bytes, 0))]
 
 
 def _waits_as_stack(evidence: Evidence, loop: Instruction, result: Buffer) -> bool:
@@ -59,7 +59,7 @@ def _waits_as_stack(evidence: Evidence, loop: Instruction, result: Buffer) -> bo
 
 
 def _conditionals_behind(evidence: Evidence, stack: Buffer) -> list[Instruction]:
-    """Those that compute a value only for this stack, or for an inner loop's stack that is pushed onto it."""
+    """Finds the conditionals that compute a value only for this stack, or for an inner stack that is pushed onto it."""
     found, queue = [], [stack]
     for current in queue:
         for value in _pushed(evidence, evidence.attribution.producer(current)):
@@ -77,7 +77,10 @@ def _is_residual(evidence: Evidence, conditional: Instruction, result: Buffer) -
     origin = attribution.producer(result)
     if origin.start not in inside or attribution.is_fill(origin):
         return False
-    is_carried = any(result in lineage(state) for state in _carried_around(evidence, conditional))
+    carried = leaves(
+        [evidence.flow.root(region.computation) for region in evidence.schedule.enclosing(conditional)[-1:]]
+    )
+    is_carried = any(result in lineage(state) for state in carried)
     return not is_carried and _only_push(evidence, evidence.flow.readers(result))
 
 
@@ -87,12 +90,8 @@ def _only_push(evidence: Evidence, steps: list[int]) -> bool:
     return all(_does(evidence, step, "dynamic-update-slice") for step in started)
 
 
-def _carried_around(evidence: Evidence, conditional: Instruction) -> list[Buffer]:
-    return leaves([evidence.flow.root(region.computation) for region in evidence.schedule.enclosing(conditional)[-1:]])
-
-
 def _pushed(evidence: Evidence, writer: Buffer) -> list[Buffer]:
-    """If this value is a stack with one more slice written: what that slice is made from, behind copies."""
+    """For a stack with one more slice written, gives the values that the slice is made from, behind any copies."""
     if writer.merges or not _does(evidence, writer.start, "dynamic-update-slice"):
         return []
     values = [b for b in evidence.flow.inputs.get(writer.start, ()) if b.size_bytes < writer.size_bytes]
@@ -126,7 +125,7 @@ def _is_only_stored(evidence: Evidence, value: Buffer) -> bool:
 
 
 def _inner_stacks(evidence: Evidence, stack: Buffer) -> list[Buffer]:
-    """The slices that the backward pass takes from a stack, where an inner loop slices them again."""
+    """Finds the slices that the backward pass takes from a stack, where an inner loop slices them again."""
 
     def slices(buffer: Buffer) -> list[Buffer]:
         steps = {step for b in descent(buffer) for step in b.uses if evidence.flow.after_forward[step]}

@@ -1,4 +1,4 @@
-"""A loop's stacks: the values that hold them, who reads them, and whether they exist before they are needed."""
+"""Finds a loop's stacks, the values that hold them, their readers, and whether they exist before they are needed."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from hloscope.model.hlo import Instruction
 
 _LAYOUT_ONLY = frozenset({"parameter", "bitcast", "reshape", "transpose", "copy", "tuple"})
 _EARLY_SHARE = 1 / 3
-"""Of two loops that need their stacks in turn, nearly half is saved. Of those that need them together, nothing."""
+"""Stacks count as early if making them late saves this share of them.
+
+Two loops that need their stacks in turn save nearly half, and two that need them together save nothing.
+"""
 
 
 def stacks_of(evidence: Evidence, loop: Instruction) -> list[Buffer]:
@@ -20,7 +23,7 @@ def stacks_of(evidence: Evidence, loop: Instruction) -> list[Buffer]:
 
 
 def starts_empty(evidence: Evidence, stack: Buffer) -> bool:
-    """Whether nothing but a constant, or no value at all, is in it before its loop."""
+    """Tells whether the stack holds nothing but a constant, or no value at all, before its loop."""
     if not stack.merges:
         return False
     first = evidence.attribution.producer(stack.merges[-1])
@@ -29,17 +32,17 @@ def starts_empty(evidence: Evidence, stack: Buffer) -> bool:
 
 
 def carry_bytes(evidence: Evidence, loop: Instruction) -> int:
-    """What one trip hands to the next."""
+    """Gives the size of what one trip hands to the next."""
     return sum(result.size_bytes for result in loop_state(evidence, loop) if not is_stack(evidence, result))
 
 
 def slots(stacks: list[Buffer]) -> int:
-    """How many trips the stacks have room for."""
+    """Gives the number of trips that the stacks have room for."""
     return max(size for stack in stacks for size in (*stack.value.shape.dimensions[:1], 1))
 
 
 def residuals(evidence: Evidence, loop: Instruction) -> list[Buffer]:
-    """The stacks that only the backward pass reads."""
+    """Gives the loop's stacks that only the backward pass reads."""
     if evidence.framework.phase(loop.op_name) is Phase.BACKWARD:
         return []
     return [stack for stack in stacks_of(evidence, loop) if _is_read_by_backward(evidence, loop, stack)]
@@ -54,14 +57,14 @@ def _is_read_by_backward(evidence: Evidence, loop: Instruction, stack: Buffer) -
 
 
 def later_readers(evidence: Evidence, loop: Instruction, stack: Buffer) -> list[int]:
-    """The steps after the loop that compute with the stack, in whichever layout."""
+    """Gives the steps after the loop that compute with the stack, in whichever layout."""
     copies = rearranged(evidence, stack)
     steps = {step for form in (stack, *copies) for step in evidence.flow.readers(form)}
     return sorted(step for step in steps - {copy.start for copy in copies} if step > evidence.schedule.step(loop))
 
 
 def rearranged(evidence: Evidence, stack: Buffer) -> list[Buffer]:
-    """XLA transposes a whole stack at once, rather than a slice on each trip. Diffrax puts its stack in order."""
+    """Finds the stack's copies in another order. XLA transposes a whole stack at once, and Diffrax sorts its own."""
     found = []
     for step in evidence.flow.readers(stack):
         opcodes = {op.opcode for op in evidence.schedule.fused(evidence.schedule.steps[step])}
@@ -71,12 +74,12 @@ def rearranged(evidence: Evidence, stack: Buffer) -> list[Buffer]:
 
 
 def later_forms(evidence: Evidence, stacks: list[Buffer]) -> set[Buffer]:
-    """The stacks, their rearranged copies, and the phis that those flow into."""
+    """Gives the stacks, their rearranged copies, and the phis that those flow into."""
     return {b for stack in stacks for form in (stack, *rearranged(evidence, stack)) for b in descent(form)}
 
 
 def holders(evidence: Evidence, loop: Instruction, stacks: list[Buffer], among: list[Buffer]) -> list[Buffer]:
-    """The values that are these stacks at one time or another."""
+    """Picks the values that are these stacks at one time or another."""
     inside, places = evidence.steps_inside(loop), {stack.slot for stack in stacks}
     later = later_forms(evidence, stacks)
     rewritten = [b for b in later if b.instruction and b.instruction.opcode == "while"]
@@ -85,13 +88,13 @@ def holders(evidence: Evidence, loop: Instruction, stacks: list[Buffer], among: 
 
 
 class EarlyStacks:
-    """The stacks of consecutive loops, if they are live together without being needed together."""
+    """Finds the stacks of consecutive loops that are live together without being needed together."""
 
     def __init__(self, evidence: Evidence, free: list[Buffer]) -> None:
         self._timeline = timeline = evidence.timeline
         self.loops: list[Instruction] = []
         self.needed_at: dict[Buffer, int] = {}
-        """Empty if no stacks are early."""
+        """This gives the step at which each early stack is first needed, and is empty if none is early."""
         for loop in evidence.constructs("while"):
             if evidence.framework.phase(loop.op_name) is Phase.FORWARD and residuals(evidence, loop):
                 continue  # the backward pass needs these together, whenever they are made
@@ -111,7 +114,7 @@ class EarlyStacks:
 
 
 def _first_need(evidence: Evidence, loop: Instruction, stacks: list[Buffer]) -> int:
-    """When the loop starts. A loop that a checkpoint runs again could itself wait for its backward pass."""
+    """A stack is first needed when its loop starts. A loop that a checkpoint repeats could wait for its readers."""
     readers = []
     if evidence.framework.phase(loop.op_name) is Phase.RECOMPUTED:
         readers = [step for stack in stacks for step in later_readers(evidence, loop, stack)]

@@ -1,13 +1,13 @@
-"""The conditionals that Keras and Optax put around an optimizer's update. The user chose an option, not a branch."""
+"""Keras and Optax put conditionals around an optimizer's update. There the user chose an option, not a branch."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 
-from hloscope.causes.evidence import Evidence, Suspect, inventory
+from hloscope.causes.evidence import Evidence, inventory
 from hloscope.causes.levers import LeverKind
-from hloscope.causes.record import ANY, Remedy
+from hloscope.causes.record import ANY, Remedy, Suspect
 from hloscope.frameworks.updates import UpdateOption, may_have_options, ops_by_option
 from hloscope.memory.flow import Buffer, descent, leaves, lineage
 from hloscope.memory.replay import release
@@ -17,7 +17,7 @@ from hloscope.model.roles import Role
 
 _PLAIN_UPDATE = LeverKind("plain_update", adds_no_time=True, changes_results=True)
 _PLAIN_NEEDS = 2
-"""Temporaries of the largest weight's size that a plain Adam step still had, in Keras and Optax on CPU."""
+"""A plain Adam step in Keras or Optax on CPU still had this many temporaries of the largest weight's size."""
 _SMALLER_BATCH = "Each update then sees one batch, so tune the learning rate again."
 _WORDS = {
     UpdateOption.KERAS_LOSS_SCALE: (
@@ -51,21 +51,16 @@ def suspects(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
 
 
 def _gates(evidence: Evidence) -> dict[UpdateOption, list[Instruction]]:
-    """The conditionals and fusions that each option has a part in."""
+    """Finds the conditionals and fusions that each option has a part in."""
     schedule, module = evidence.schedule, evidence.schedule.module
     if module is None or not may_have_options(module, evidence.framework):
         return {}
-    owners = {op.name: (op, i) for i in _updating(evidence) for op in (i, *schedule.fused(i))}
-    found = ops_by_option(module, evidence.framework, [op for op, _ in owners.values()])
-    return {option: _in_order(evidence, [owners[name][1] for name in names]) for option, names in found.items()}
-
-
-def _updating(evidence: Evidence) -> list[Instruction]:
-    return [i for step, i in enumerate(evidence.schedule.steps) if i and _is_in_update(evidence, step, i)]
-
-
-def _in_order(evidence: Evidence, instructions: list[Instruction]) -> list[Instruction]:
-    return sorted({i.name: i for i in instructions}.values(), key=evidence.schedule.step)
+    updating = [i for step, i in enumerate(schedule.steps) if i and _is_in_update(evidence, step, i)]
+    ops = {i.name: [i, *schedule.fused(i)] for i in updating}
+    found = ops_by_option(module, evidence.framework, [op for inside in ops.values() for op in inside])
+    return {
+        option: [i for i in updating if any(op.name in names for op in ops[i.name])] for option, names in found.items()
+    }
 
 
 def _is_in_update(evidence: Evidence, step: int, instruction: Instruction) -> bool:
@@ -85,17 +80,14 @@ def _elements(buffer: Buffer) -> int:
 
 
 def _touched(evidence: Evidence, gates: list[Instruction]) -> set[Buffer]:
-    """The values of a weight's size that these instructions read or make, in their branches too."""
-    found = (buffer for gate in gates for buffer in _read_or_made(evidence, gate))
+    """Finds the values of a weight's size that these instructions read or make, in their branches too."""
+    steps = [step for gate in gates for step in (*evidence.steps_inside(gate), evidence.schedule.step(gate))]
+    read = [evidence.flow.operand(name) for gate in gates for name in gate.operands]
+    found = leaves([*read, *map(evidence.results_at, steps)])
     sizes = set(map(_elements, _weights(evidence)))
     alike = {buffer for buffer in found if _elements(buffer) in sizes}
     family = {b for buffer in alike for b in (*lineage(buffer), *descent(buffer))}
     return {buffer for buffer in family if buffer.is_temporary and evidence.roles.of(buffer) is not Role.ACTIVATIONS}
-
-
-def _read_or_made(evidence: Evidence, gate: Instruction) -> list[Buffer]:
-    steps = [*evidence.steps_inside(gate), evidence.schedule.step(gate)]
-    return leaves([*map(evidence.flow.operand, gate.operands), *map(evidence.results_at, steps)])
 
 
 def _suspect(evidence: Evidence, option: UpdateOption, gates: list[Instruction], buffers: list[Buffer]) -> Suspect:

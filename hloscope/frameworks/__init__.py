@@ -1,1 +1,1 @@
-"""What JAX, TensorFlow and their libraries call things. No other layer knows their names, and this one imports none."""
+"""Only this layer knows what JAX, TensorFlow and their libraries call things. It imports none of them."""

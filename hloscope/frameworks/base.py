@@ -1,4 +1,4 @@
-"""What a framework is asked about its ops, and the answers for a module whose framework is not known."""
+"""These are the questions about a framework's ops, with the answers for a module whose framework is not known."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ from hloscope.model.hlo import Instruction, Module, Source
 from hloscope.model.roles import LayerPath
 
 JAX, TENSORFLOW = "jax", "tensorflow"
-"""The names that JSON and `Analysis.framework` give."""
+"""JSON and `Analysis.framework` give these names."""
 
 
 class Phase(Enum):
     """The part of a training step that an op's name puts it in."""
 
     UNMARKED = auto()
-    """Outside any gradient, or the name does not say."""
+    """The op lies outside any gradient, or its name does not say."""
     FORWARD = auto()
     BACKWARD = auto()
     RECOMPUTED = auto()
-    """Forward work that a checkpoint does again during the backward pass."""
+    """The op is forward work that a checkpoint does again during the backward pass."""
     UPDATE = auto()
 
 
@@ -28,25 +28,25 @@ BACKWARD_PASS = (Phase.BACKWARD, Phase.RECOMPUTED)
 
 
 class Kind(Enum):
-    """What the user's op was, whichever instructions it became."""
+    """A kind is what the user's op was, whichever instructions it became."""
 
     OTHER = auto()
     MATMUL = auto()
     LOOP = auto()
     SELECT = auto()
-    """The select that a conditional becomes when it is batched."""
+    """A conditional becomes this select when it is batched."""
     COMBINE = auto()
-    """Elementwise, of two operands."""
+    """The op is elementwise and has two operands."""
     SUM_OF_MANY = auto()
-    """One op that takes all its terms together, even in eager mode."""
+    """The op takes all its terms together, even in eager mode."""
     RANDOM = auto()
     EMPTY_STACK = auto()
-    """What a loop will push each trip's value onto."""
+    """A loop will push each trip's value onto this."""
     STACK_ACCESS = auto()
     PLACEHOLDER = auto()
-    """Zeros, in place of a value that only another branch makes."""
+    """These zeros stand in for a value that only another branch makes."""
     BOUNDARY = auto()
-    """No op, but the name that all arguments or all results share."""
+    """This is no op, but the name that all arguments or all results share."""
 
 
 class Framework:
@@ -54,15 +54,15 @@ class Framework:
 
     name: str | None = None
     telltales: tuple[str, ...] = ()
-    """Parts of module names, op names and paths that only this framework has."""
+    """Only this framework has these in its module names, op names and paths."""
     has_unique_op_names = False
-    """Whether all instructions of one name in a computation are one op."""
+    """If true, all instructions of one name in a computation are one op."""
     skips_needless_casts = False
-    """Whether, in eager mode, a cast to the type that an array already has returns that array."""
+    """If true, a cast in eager mode to the type that an array already has returns that array."""
     keeps_untraced_residuals = False
-    """Whether, in eager mode, the tape holds copies and zeros that tracing removes."""
+    """If true, the tape in eager mode holds copies and zeros that tracing removes."""
     updates_whole_trees = False
-    """Whether an optimizer takes each of its stages over all weights, and not each weight through all stages."""
+    """If true, an optimizer takes each of its stages over all weights, and not each weight through all stages."""
 
     def made(self, module: Module) -> bool:
         return False
@@ -77,39 +77,39 @@ class Framework:
         return self.phase(op_name) in BACKWARD_PASS
 
     def layers(self, op_name: str) -> LayerPath:
-        """The layers that an op lies in, as far as name scopes show them."""
+        """Gives the layers that an op lies in, as far as name scopes show them."""
         return layer_scopes(op_name, has_op_scopes=False)
 
     def is_batched(self, op_name: str) -> bool:
         return False
 
     def is_in_inner_function(self, op_name: str) -> bool:
-        """Inside a function that was traced on its own, as most of JAX's own are."""
+        """Tells whether the op lies in a function that was traced on its own, as most of JAX's own are."""
         return False
 
     def is_in_loop(self, op_name: str) -> bool:
         return False
 
     def names_a_stack(self, op_name: str) -> bool:
-        """Whether the name alone shows a loop's stack for the backward pass, as it must in a log."""
+        """Tells whether the name alone shows a loop's stack for the backward pass, as it must in a log."""
         return self.kind(op_name) is Kind.EMPTY_STACK
 
     def hides_transformations(self, module: Module) -> bool:
-        """Whether backward and batched ops may go unmarked."""
+        """Tells whether backward and batched ops may go unmarked in this module."""
         return False
 
     def name_in_call(self, call_name: str, op_name: str) -> str:
-        """The full name of an op in a called function."""
+        """Gives the full name of an op in a called function."""
         return op_name
 
     def is_free_in_eager_mode(self, instruction: Instruction) -> bool:
-        """Whether a broadcast or a reshape is only an artefact of lowering, or a view."""
+        """Tells whether a broadcast or a reshape is only an artefact of lowering, or a view."""
         return False
 
     def is_added_by_loop(self, push: Source | None, loop: Source | None, *, is_read_back: bool) -> bool:
-        """Whether a write into a stack is the loop's own way to collect results, which eager mode has no need of."""
+        """Tells whether a write into a stack is the loop's own way to collect results, which eager mode lacks."""
         return True
 
     def forward_op_of(self, op_name: str) -> str | None:
-        """For an op that the framework added and gave a useless source line: the user's op or scope that it serves."""
+        """For an added op with a useless source line, names the user's op or scope that it serves."""
         return None

@@ -10,6 +10,6 @@ _CLUSTER = re.compile(r"cluster_\d+(?:_\d+)*(?=__|_?\.\d|$)")
 
 
 def cluster_of(module_name: str) -> str | None:
-    """None unless autoclustering made the module. A cluster is compiled again for each new shape, under one name."""
+    """Names the cluster if autoclustering made the module. A cluster keeps its name when compiled for a new shape."""
     found = _CLUSTER.match(module_name)
     return found[0] if found else None

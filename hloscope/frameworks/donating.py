@@ -1,4 +1,4 @@
-"""How to write the call that donates some of a JAX module's parameters."""
+"""Writes the call that donates some of a JAX module's parameters."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from hloscope.frameworks.names import function_name
 from hloscope.model.hlo import Module
 
 _FILTER_JIT = "dynamic_nodonate"
-"""The argument into which eqx.filter_jit packs the user's, under the keys 'first' and 'rest'."""
+"""eqx.filter_jit packs the user's arguments into this one, under the keys 'first' and 'rest'."""
 _NNX_JIT = re.compile(r"flax[/\\]nnx[/\\]transforms[/\\]compilation\.py$")
 # params['w'], state.step, and for a function of *args or **kwargs, args[0]['w'] and kwargs['cache']
 _ARGUMENT = re.compile(r"args\[(?P<position>\d+)\]|kwargs\[\\?'(?P<keyword>\w+)|(?P<name>[^\W\d]\w*)")
 
 
 def donating_call(module: Module, names: Mapping[int, str], donated: Collection[int]) -> str | None:
-    """`names` and `donated` go by parameter number. None if the dump does not name the arguments."""
+    """`names` and `donated` go by parameter number. There is no call if the dump does not name the arguments."""
     if call := _with_filter_jit(module, donated):
         return call
     arguments = {number: _argument(name) for number, name in sorted(names.items())}
@@ -28,7 +28,7 @@ def donating_call(module: Module, names: Mapping[int, str], donated: Collection[
 
 
 def _with_filter_jit(module: Module, donated: Collection[int]) -> str | None:
-    """By the module's own names, since a capture replaces them with the user's."""
+    """This goes by the module's own argument names, since a capture replaces them with the user's."""
     names = (parameter.op_name for number, parameter in module.parameters.items() if number in donated)
     packed = [name for name in names if name.startswith(_FILTER_JIT)]
     if not packed:

@@ -1,4 +1,4 @@
-"""The frameworks that hloscope knows, and which of them made a module."""
+"""Tells which of the frameworks that hloscope knows made a module."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The layers that names reveal: an op's name scopes, and the path of a weight in its tree."""
+"""Reads layers out of an op's name scopes, and out of the path of a weight in its tree."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def weight_keys(name: str) -> LayerPath:
 
 
 def root_name(name: str) -> str:
-    """The argument that a leaf belongs to: "params" for params['up']."""
+    """Names the argument that a leaf belongs to, which is "params" for params['up']."""
     return re.split(r"[\[./]", name)[0]
 
 
@@ -71,5 +71,5 @@ def role_suggested_by(argument_name: str) -> Role | None:
 
 
 def is_layer_call(function: str) -> bool:
-    """Whether a stack frame is a layer being applied."""
+    """Tells whether a stack frame is a layer being applied."""
     return function.rpartition(".")[2] in ("__call__", "call")

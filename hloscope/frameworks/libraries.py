@@ -1,4 +1,4 @@
-"""Which library a model is written with, since each has its own way to apply a remedy."""
+"""Tells which library a model is written with, since each has its own way to apply a remedy."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _KERAS_LOSS = "compile_loss/"
 
 
 def library_in(files: Iterable[str]) -> str | None:
-    """By the files of one call stack, or of a whole module."""
+    """Names the library that shows in the files of one call stack, or of a whole module."""
     distinct = set(files)
     return next((name for name, package in _PACKAGES.items() if any(map(package.search, distinct))), None)
 

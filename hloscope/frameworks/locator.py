@@ -1,4 +1,4 @@
-"""Which line of the user's code an instruction belongs to."""
+"""Finds the line of the user's code that an instruction belongs to."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def is_own_call(file: str) -> bool:
 
 
 class Locator:
-    """Source lines of one module's instructions."""
+    """A locator gives the source lines of one module's instructions."""
 
     def __init__(self, module: Module | None, framework: Framework, *, unoptimised: Module | None = None) -> None:
         """In `unoptimised` every forward op still has its name, which is how TensorFlow's gradients get a line."""
@@ -37,7 +37,7 @@ class Locator:
         self._stacks: dict[int, tuple[Frame, ...]] = {}
 
     def stack(self, instruction: Instruction) -> tuple[Frame, ...]:
-        """The user's frames, innermost first."""
+        """Gives the user's frames, innermost first."""
         location = instruction.location
         if not isinstance(location, int):
             source = self.source(instruction)
@@ -70,7 +70,7 @@ class Locator:
 
     @cached_property
     def _by_name(self) -> dict[str, Source]:
-        """Lines of the forward ops, and of each scope's last op."""
+        """Gives the lines of the forward ops, and of each scope's last op, by name."""
         ops: dict[str, Source] = {}
         scopes: dict[str, Source] = {}
         for instruction in self._named_in.instructions() if self._named_in else ():

@@ -1,4 +1,4 @@
-"""What call stacks say of a loop: which library made it, and which layer its body applies."""
+"""Reads from call stacks which library made a loop, and which layer its body applies."""
 
 from __future__ import annotations
 
@@ -19,28 +19,28 @@ _KERAS_CELL = re.compile(r"/while(?:_\d+)?/\w+_cells?(?:_\d+)?/")
 
 
 def runs_a_keras_cell(body: Iterable[Instruction]) -> bool:
-    """On TensorFlow, where only names show it. The training step around it may be the user's own."""
+    """Finds a Keras cell on TensorFlow, where only names show it. The step around it may be the user's own."""
     return any(_KERAS_CELL.search(op.op_name) for op in body)
 
 
 def is_keras_rnn(module: Module, loop: Instruction) -> bool:
-    """On JAX. A GRU's loop may be one of its own, in which no cell appears."""
+    """Finds a Keras recurrent layer on JAX. A GRU's loop may be one of its own, in which no cell appears."""
     return any(frame.function == "RNN.call" for frame in module.stack(loop.location))
 
 
 def library_that_made(module: Module, loop: Instruction) -> str | None:
-    """None for a loop that the user's own line made, even inside a library's layer."""
+    """Names the library that made the loop. A loop on the user's own line has none, even inside a library's layer."""
     files = (frame.source.file for frame in reversed(module.stack(loop.location)))
     return library_in(takewhile(is_library, files))
 
 
 def is_cell(class_name: str) -> bool:
-    """Whether it is one step of a recurrent layer, in whichever library."""
+    """Tells whether the class is one step of a recurrent layer, in whichever library."""
     return class_name.endswith("Cell")
 
 
 def class_in_body(module: Module, loop: Instruction, body: Iterable[Instruction]) -> str | None:
-    """The outermost layer that most of the body's ops lie in: the user's own, or a library's cell."""
+    """Names the outermost layer that most of the body's ops lie in: the user's own, or a library's cell."""
     around = {frame.function for frame in module.stack(loop.location)}
     votes: Counter[str] = Counter()
     for location in {op.location for op in body}:

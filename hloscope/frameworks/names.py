@@ -21,12 +21,12 @@ _STRUCTURE = re.compile(
 
 
 def is_named_after(function: str, op_name: str) -> bool:
-    """Whether `function` is the framework's own name for the op."""
+    """Tells whether `function` is the framework's own name for the op."""
     return function in (primitive(op_name), _NUMPY_NAMES.get(primitive(op_name)))
 
 
 def is_module_named(module_name: str, typed: str) -> bool:
-    """Whether `typed` is the whole name, with or without what the framework added."""
+    """Tells whether `typed` is the module's whole name, with or without what the framework added."""
     return typed in (module_name, short_module_name(module_name), module_name.removeprefix("jit_"))
 
 
@@ -41,18 +41,18 @@ def short_module_name(name: str) -> str:
 
 
 def function_name(module_name: str) -> str:
-    """The Python function that a module was compiled from."""
+    """Names the Python function that a module was compiled from."""
     return re.sub(r"^(?:p?jit|pmap)_", "", short_module_name(module_name))
 
 
 def plain_op_name(op_name: str) -> str:
-    """One op's name, less the parameter list that older JAX appends. Merged ops are joined by ";"."""
+    """Gives one op's name, less the parameter list that older JAX appends. Merged ops are joined by ";"."""
     name = op_name.partition(";")[0]
     return OP_PARAMETERS.sub("", name) if "=" in name else name
 
 
 def without_function(op_name: str) -> str:
-    """The plain name, less the compiled function's own, which JAX puts first."""
+    """Gives the plain name, less the compiled function's own, which JAX puts first."""
     name = plain_op_name(op_name)
     return name.partition("/")[2] if name.startswith(JIT_SCOPES) else name
 
@@ -63,12 +63,12 @@ def primitive(op_name: str) -> str:
 
 
 def op_family(op_name: str) -> str:
-    """The primitive without TensorFlow's counter: MatMul_1 and MatMul_2 are alike."""
+    """Gives the primitive without TensorFlow's counter, so that MatMul_1 and MatMul_2 are alike."""
     return primitive(op_name).rstrip("_0123456789")
 
 
 def scope_path(op_name: str) -> list[str]:
-    """Name scopes and then the op, with the transformations' wrappers taken off."""
+    """Gives the name scopes and then the op, with the transformations' wrappers taken off."""
     path: list[str] = []
     for part in without_function(op_name).split("/"):
         bare = _WRAPPER.sub("", part)
@@ -78,12 +78,12 @@ def scope_path(op_name: str) -> list[str]:
 
 
 def named_scopes(op_name: str) -> list[str]:
-    """The scopes that the user or a layer named, without those of control flow and of the framework's own functions."""
+    """Gives the scopes that the user or a layer named, without those of control flow and of the framework itself."""
     return [part for part in scope_path(op_name)[:-1] if not _STRUCTURE.fullmatch(part)]
 
 
 def argument_root(op_name: str) -> str:
-    """The function's parameter that a leaf belongs to: "params" for JAX's "params['dense']['kernel']"."""
+    """Names the parameter that a leaf belongs to, which is "params" for JAX's "params['dense']['kernel']"."""
     return op_name.partition("[")[0]
 
 

@@ -1,4 +1,4 @@
-"""The words in op names that a framework wrote, not its user. They reveal nothing private, and the causes read them."""
+"""A framework wrote these words in op names, not its user. They reveal nothing private, and the causes read them."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _MODULE_NAMES = {JAX: "jit_{}", TENSORFLOW: "a_inference_{}_0__.1"}
 
 
 def users_part(word: str) -> tuple[str, str]:
-    """One scope or op of an op name, as what the user chose and what the framework added. Either may be empty."""
+    """Splits one scope or op into what the user chose and what the framework added. Either may be empty."""
     found = _SUFFIXES.fullmatch(word)
     if found is None or word in _OP_WORDS or found[1] in _OP_WORDS or _BRANCH.fullmatch(word):
         return "", word
@@ -38,5 +38,5 @@ def users_part(word: str) -> tuple[str, str]:
 
 
 def module_name_for(function: str, framework: str | None) -> str:
-    """What the framework would call the module of a function of this name."""
+    """Gives the name that the framework would give the module of this function."""
     return _MODULE_NAMES.get(framework or "", "{}").format(function)

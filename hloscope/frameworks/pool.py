@@ -1,4 +1,4 @@
-"""How much of a GPU JAX's pool may take, which depends on jaxlib's version and on the user's settings.
+"""Works out how much of a GPU JAX's pool may take, which depends on jaxlib's version and on the user's settings.
 
 Up to 0.12.0 the limit is a fraction of the card, 75% by default. From 0.12.1 that is only where the pool starts, and it
 may grow to the whole card. There a fraction is a cap, and only the default allocator grows, if it preallocates.
@@ -15,7 +15,7 @@ from hloscope.model.errors import HloscopeError
 from hloscope.model.units import MIB
 
 FRACTION, OLD_FRACTION = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
-"""Two names of one variable. JAX raises if both are set."""
+"""These are two names of one variable. JAX raises if both are set."""
 POLICY = "--xla_gpu_memory_fraction_policy"
 """This flag overrules the variable."""
 _ALLOCATOR, _PREALLOCATE = "XLA_PYTHON_CLIENT_ALLOCATOR", "XLA_PYTHON_CLIENT_PREALLOCATE"
@@ -23,7 +23,7 @@ _UNIFIED = "TF_FORCE_UNIFIED_MEMORY"
 _SPATIAL = "--xla_gpu_enable_allocator_spatial_partitioning"
 _USER_BUFFERS = "--xla_gpu_enable_nccl_user_buffers_in_default_space"
 _RENAMED_IN, _GROWS_FROM = (0, 4, 33), (0, 12, 1)
-"""The first releases that read the new name, withdrawn ones aside, and that grow. JAX and jaxlib share the number."""
+"""These are the first releases that read the new name, withdrawn ones aside, and whose pool grows."""
 _DEFAULT_FRACTION = 0.75
 _PAGE_BYTES = 2 * MIB
 _ON = ("true", "True", "1")
@@ -34,16 +34,16 @@ _OFF = ("false", "False", "0")
 class Pool:
     jax_version: str | None = None
     settings: Mapping[str, str] | None = None
-    """The variables and XLA flags of the process, by name. None if they are unknown, as for a log."""
+    """These are the process's variables and XLA flags by name, or None if they are unknown, as for a log."""
 
     @property
     def can_grow(self) -> bool | None:
-        """Whether this version's pool grows, unless a setting stops it. None if the version is unknown."""
+        """Tells whether this version's pool grows unless a setting stops it. An unknown version gives None."""
         return self._is_at_least(_GROWS_FROM)
 
     @property
     def takes_whole_card(self) -> bool | None:
-        """None if the version or the settings that decide it are unknown."""
+        """Tells whether the pool may take the whole card, or gives None if the version or the settings are unknown."""
         if self.can_grow is None or self.settings is None:
             return None
         try:
@@ -53,7 +53,7 @@ class Pool:
 
     @property
     def variable(self) -> str | None:
-        """The name of the fraction that the user has set, or else the one for the version. None if that is unknown."""
+        """Names the fraction that the user has set, or else the one for the version, if that is known."""
         is_renamed = self._is_at_least(_RENAMED_IN)
         if self._set(OLD_FRACTION) or is_renamed is False:
             return OLD_FRACTION
@@ -61,7 +61,7 @@ class Pool:
 
     @property
     def obstacles_to_growth(self) -> list[str]:
-        """The user's settings that keep the pool at the size that it starts with."""
+        """Lists the user's settings that keep the pool at the size that it starts with."""
         stops = {
             _ALLOCATOR: self._allocator not in ("default", "bfc"),
             _PREALLOCATE: self._set(_PREALLOCATE) in _OFF,
@@ -71,7 +71,7 @@ class Pool:
         return [name for name, is_stopping in stops.items() if is_stopping]
 
     def fraction_advice(self, value: str | None = None) -> str:
-        """The setting that sizes the pool, with its value if one is given. For an unknown version, both names."""
+        """Words the setting that sizes the pool, with its value if one is given. An unknown version gets both names."""
         name = POLICY if self._policy else self.variable
         setting = f"{name or FRACTION}={value}" if value else name or FRACTION
         if name:
@@ -85,7 +85,7 @@ class Pool:
         return rounded(card_bytes * cap / _PAGE_BYTES) * _PAGE_BYTES
 
     def _shares(self) -> tuple[float, float]:
-        """The shares of the card that the pool starts with, and that it may reach."""
+        """Gives the shares of the card that the pool starts with, and that it may reach."""
         if self._allocator in ("platform", "address"):  # these have no pool, and ask the driver for each array
             return 1, 1
         start, cap = self._requested()

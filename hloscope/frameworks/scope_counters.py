@@ -24,9 +24,9 @@ def prefixes(paths: Collection[LayerPath]) -> set[LayerPath]:
 
 
 def variables_show_counters(weights: Sequence[tuple[LayerPath, LayerPath]]) -> bool | None:
-    """Whether every scope has an added counter, by the scope that reads each weight and the layers in its own name.
+    """Tells whether every scope has an added counter, from the scope that reads each weight and the weight's own name.
 
-    A variable's name, such as net/block_0/dense/kernel, has none. None if the names do not decide it.
+    A variable's name, such as net/block_0/dense/kernel, has no counter. The answer is None if the names do not decide.
     """
     as_they_are = sum(name in scopes for scopes, names in weights for name in names)
     stripped = sum(name in map(without_counter, scopes) for scopes, names in weights for name in names)
@@ -34,7 +34,7 @@ def variables_show_counters(weights: Sequence[tuple[LayerPath, LayerPath]]) -> b
 
 
 def scopes_show_counters(paths: Collection[LayerPath]) -> bool:
-    """Whether the scopes are such as opening each one twice gives.
+    """Tells whether the scopes look as if each had been opened twice.
 
     Then all have a counter, and the first of each kind of layer has the counter 1. Two calls of a layer are two apart,
     so `dense_1` beside `dense_2` are real names.

@@ -1,4 +1,4 @@
-"""Options of Keras and Optax that make an optimizer's update conditional, and layers that update their own state."""
+"""Finds the options of Keras and Optax that make an update conditional, and layers that update their own state."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _BATCH_NORM = re.compile(r"batch_?norm", re.IGNORECASE)
 
 
 def ops_by_option(module: Module, framework: Framework, ops: list[Instruction]) -> dict[UpdateOption, set[str]]:
-    """The names of those of an update's `ops` that each option made or encloses.
+    """Gives the names of those of an update's `ops` that each option made or encloses.
 
     XLA turns a cheap conditional into selects, so they need not be conditionals any more.
     """
@@ -46,7 +46,7 @@ def ops_by_option(module: Module, framework: Framework, ops: list[Instruction]) 
 
 
 def may_have_options(module: Module, framework: Framework) -> bool:
-    """A quick test, by the module's stack frames, that spares opening the update's fusions."""
+    """This quick test of the module's stack frames spares opening the update's fusions."""
     if framework.name == TENSORFLOW:
         return library_of(module) == KERAS
     return any(_option_of(frame) or _KERAS_JAX_UPDATE.search(_place(frame)) for frame in module.frames.values())

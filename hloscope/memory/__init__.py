@@ -1,1 +1,1 @@
-"""The compiled timeline and its replay. No I/O."""
+"""This layer builds the compiled timeline and replays it with edits. It does no I/O."""

@@ -1,4 +1,9 @@
-"""The size of a union of byte intervals that come and go."""
+"""Measures a union of byte intervals that come and go.
+
+The address range is cut at the ends of the live intervals, and each stretch knows how many cover it. After adding 0 to
+8 and 4 to 12, the stretches from 0, 4, 8 and 12 have the depths 1, 2, 1 and 0, and the second interval has added only 4
+bytes.
+"""
 
 from __future__ import annotations
 

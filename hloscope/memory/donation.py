@@ -1,4 +1,4 @@
-"""Which outputs could take over an argument's memory."""
+"""Finds the outputs that could take over an argument's memory."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ NOT_IN_PLACE = ("dot", "convolution", "custom-call", "fft")
 
 
 def donation_pairs(timeline: Timeline, producer_of: Callable[[Buffer], Buffer]) -> dict[Buffer, Buffer]:
-    """For each output, an argument of its shape that is not aliased yet, in order as JAX pairs them."""
+    """Pairs each output with an argument of its shape that is not aliased yet, in order as JAX pairs them."""
     spare: dict[str, list[Buffer]] = {}
     for buffer in sorted(timeline.residents, key=lambda b: -(b.allocation.parameter or 0)):
         if buffer.allocation.kind == "argument" and not buffer.allocation.is_live_out:
@@ -28,7 +28,7 @@ def donation_pairs(timeline: Timeline, producer_of: Callable[[Buffer], Buffer]) 
 
 
 def donated_results(timeline: Timeline) -> dict[Buffer, Buffer]:
-    """For each donated argument, the result that takes its place."""
+    """Pairs each donated argument with the result that takes its place."""
     module = timeline.schedule.module
     returned = leaves([timeline.flow.root(module.entry.name)]) if module else []
     results = {result.allocation.number: result for result in returned}

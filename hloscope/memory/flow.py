@@ -2,6 +2,11 @@
 
 Tuples, bitcasts, calls and control flow only hand values on, so they are no uses. XLA's `Used values` list says the
 same, but is the largest file of a dump and is often left behind.
+
+One walk through the schedule notes which buffers each instruction's result consists of. Take `t = tuple(a, b)`, `w =
+while(t)` and `y = negate(get-tuple-element(w, 1))`, with a body that changes only the first element. Then `t` consists
+of [a, b], and `w` of [p, b], where the phi p merges a with what the body makes. So `y` is a use of b itself. Phis and
+copies are linked to their origins both ways: `lineage` goes back, and `descent` goes on.
 """
 
 from __future__ import annotations
@@ -28,13 +33,13 @@ class Buffer:
     start: int
     end: int
     uses: list[int] = field(default_factory=list)
-    """Steps that read it, in order."""
+    """These steps read the buffer, in order."""
     merges: tuple[Buffer, ...] = ()
-    """For a phi, the values that flow into it. For a copy, the original."""
+    """These are the values that flow into a phi, or the original of a copy."""
     successors: tuple[Buffer, ...] = ()
-    """The phis and copies that it flows into."""
+    """The buffer flows into these phis and copies."""
     after_forward: bool = False
-    """Made by the backward pass, or from its results."""
+    """This is true if the buffer is made by the backward pass, or from its results."""
 
     def __repr__(self) -> str:
         return f"<{self.value.name} {self.value.shape.text} {self.start}-{self.end}>"
@@ -68,7 +73,7 @@ class Buffer:
 
 
 Held = Any
-"""A Buffer, None, or a list of these nested like a tuple shape."""
+"""What an instruction holds is a Buffer, None, or a list of these that is nested like a tuple shape."""
 
 _HANDS_ON = frozenset({"bitcast", "opt-barrier", "add-dependency", "domain"})
 _NO_USE = _HANDS_ON | {"tuple", "get-tuple-element", "parameter", "while", "conditional", "call"}
@@ -80,11 +85,11 @@ class Flow:
     def __init__(self, schedule: Schedule, buffers: list[Buffer]) -> None:
         self.schedule = schedule
         self.held: dict[str, Held] = {}
-        """What each instruction's result consists of."""
+        """This has the buffers that each instruction's result consists of."""
         self.inputs: dict[int, list[Buffer]] = {}
-        """What each step reads."""
+        """This has the buffers that each step reads."""
         self.results: dict[str, dict[ShapeIndex, Buffer]] = {}
-        """What each instruction defines, pointer tables aside."""
+        """This has the buffers that each instruction defines, pointer tables aside."""
         self.after_forward = [False] * (len(schedule.steps) + 1)
         for buffer in buffers:
             name, index, _, _, _, shape = buffer.value
@@ -105,7 +110,7 @@ class Flow:
         return self.held.get(module.computations[computation].root.name) if module else None
 
     def readers(self, buffer: Buffer) -> list[int]:
-        """Steps that compute with the value, also after it has passed through phis and copies."""
+        """Gives the steps that compute with the value, also after it has passed through phis and copies."""
         if not buffer.successors:
             return buffer.uses
         family = list(descent(buffer))
@@ -168,15 +173,17 @@ class Flow:
             return element(first, (instruction.tuple_index,))
         if opcode == "parameter":
             return self._argument(instruction)
-        if opcode in ("call", "conditional"):
-            return self._first_callee_root(instruction)
-        if opcode == "async-start":
-            return [operands, self._first_callee_root(instruction)]
-        return _passed_through_async(instruction, operands, first)
-
-    def _first_callee_root(self, instruction: Instruction) -> Held:
-        callees = instruction.callees()
-        return self.root(callees[0]) if callees else None
+        if opcode in ("call", "conditional", "async-start"):
+            root = self.root(instruction.callees()[0]) if instruction.callees() else None
+            return [operands, root] if opcode == "async-start" else root
+        # A `-start` gives (operands, result, ...), but `copy-start` (result, operand, ...). `-done` takes the result.
+        if opcode == "copy-start":
+            return [None, first]
+        if opcode.endswith("-start"):
+            return [first if len(operands) == 1 else operands] if instruction.shape.is_tuple else None
+        if opcode.endswith("-done") and isinstance(first, list):
+            return element(first, (0 if opcode == "copy-done" else 1,))
+        return first if opcode.endswith(("-done", "-update")) else None
 
     def _argument(self, parameter: Instruction) -> Held:
         caller = self.schedule.callers.get(parameter.computation)
@@ -213,18 +220,6 @@ def _link(buffer: Buffer, merged: list[Buffer]) -> None:
         buffer.after_forward = buffer.after_forward or earlier.after_forward
 
 
-def _passed_through_async(instruction: Instruction, operands: list[Held], first: Held) -> Held:
-    """A `-start` gives (operands, result, ...), but `copy-start` (result, operand, ...). `-done` takes the result."""
-    opcode = instruction.opcode
-    if opcode == "copy-start":
-        return [None, first]
-    if opcode.endswith("-start"):
-        return [first if len(operands) == 1 else operands] if instruction.shape.is_tuple else None
-    if opcode.endswith("-done") and isinstance(first, list):
-        return element(first, (0 if opcode == "copy-done" else 1,))
-    return first if opcode.endswith(("-done", "-update")) else None
-
-
 def leaves(held: Held) -> list[Buffer]:
     if not isinstance(held, list):
         return [held] if held else []
@@ -246,12 +241,12 @@ def element(held: Held, index: ShapeIndex) -> Held:
 
 
 def lineage(buffer: Buffer) -> Iterator[Buffer]:
-    """The buffer, and what flows into it through phis and copies, nearest first."""
+    """Gives the buffer, and what flows into it through phis and copies, nearest first."""
     return _reach(buffer, "merges")
 
 
 def descent(buffer: Buffer) -> Iterator[Buffer]:
-    """The buffer, and the phis and copies that it flows into, nearest first."""
+    """Gives the buffer, and the phis and copies that it flows into, nearest first."""
     return _reach(buffer, "successors")
 
 

@@ -1,4 +1,9 @@
-"""Works out live ranges from a scheduled module, by XLA's own rules, for plans that come without them."""
+"""Works out live ranges from a scheduled module, by XLA's own rules, for plans that come without them.
+
+The module is laid out in one row of steps, with each callee just before its caller. A value lives from its own step to
+the last one that holds or uses it. If `a` is made at step 2, put in a tuple at step 3, and that tuple is a loop's
+state, `a` lives until the body starts. Where two values share a slot, the earlier ends as the later starts.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +17,7 @@ from hloscope.model.shapes import ShapeIndex
 
 
 class _Tuple(list[Held]):
-    """A tuple's elements, and the pointer table that it is itself."""
+    """This holds a tuple's elements, and the pointer table that the tuple itself is."""
 
     table: Buffer | None = None
 

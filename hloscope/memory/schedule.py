@@ -1,4 +1,4 @@
-"""The optimised module laid out in XLA's logical time: a callee's steps come just before its caller's."""
+"""Lays the optimised module out in XLA's logical time, where a callee's steps come just before its caller's."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Region:
 
 
 class Schedule:
-    """Which instruction runs at each step, and inside what. Without HLO, only the names are known."""
+    """A schedule tells which instruction runs at each step, and inside what. Without HLO, only the names are known."""
 
     def __init__(self, module: Module | None, sequence: Sequence[str], framework: Framework = UNKNOWN) -> None:
         self.module, self.names, self.framework = module, sequence, framework
@@ -37,7 +37,7 @@ class Schedule:
         self.instructions: dict[str, Instruction] = {}
         self.callers: dict[str, Instruction] = {}
         self.regions: dict[str, list[Region]] = {}
-        """By the name of the conditional or loop."""
+        """The keys are the names of the conditionals and loops."""
         self._enclosing: dict[str, tuple[Region, ...]] = {}
         walked = list(module.walk()) if module else []
         for computation, caller in walked:
@@ -45,11 +45,11 @@ class Schedule:
             if caller:
                 self.callers[computation.name] = caller
         self.steps = [self.instructions.get(name) for name in sequence]
-        """None for a get-tuple-element that the text hides."""
+        """A step is None for a get-tuple-element that the text hides."""
         self._find_regions(walked)
 
     def _spans(self, walked: _Walk) -> dict[str, tuple[int, int]]:
-        """The first and last step of each called computation, with those of what it calls in turn."""
+        """Finds the first and last step of each called computation, with those of what it calls in turn."""
         spans: dict[str, tuple[int, int]] = {}
         for computation, caller in reversed(walked):
             steps = [self.step_of[name] for name in computation.instructions if name in self.step_of]
@@ -74,14 +74,14 @@ class Schedule:
             regions.sort(key=lambda region: region.position)
 
     def enclosing(self, instruction: Instruction | None) -> tuple[Region, ...]:
-        """Outermost first."""
+        """Gives the branches and loop bodies around the instruction, outermost first."""
         return self._enclosing.get(instruction.computation, ()) if instruction else ()
 
     def step(self, instruction: Instruction) -> int:
         return self.step_of.get(instruction.name, 0)
 
     def first_step(self, instruction: Instruction) -> int:
-        """Where the instruction's work starts: for a conditional or a loop, in its first callee."""
+        """Gives the step where the instruction's work starts. A conditional or a loop starts in its first callee."""
         own = self.step_of.get(instruction.name, 0)
         return min((region.first for region in self.regions.get(instruction.name, ())), default=own)
 

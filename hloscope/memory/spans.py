@@ -1,4 +1,4 @@
-"""Bytes that are held over a stretch of steps, and their sum at each step."""
+"""A span is bytes that are held over a stretch of steps."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from itertools import accumulate
 
 Span = tuple[int, int, int]
-"""First step, last step, bytes."""
+"""A span has its first step, its last step and its bytes."""
 
 
 def series(spans: Iterable[Span], length: int) -> list[int]:
-    """The sum of the spans at each step."""
+    """Gives the sum of the spans at each step."""
     changes = [0] * (length + 1)
     for first, last, size_bytes in spans:
         if first <= last and first < length:

@@ -1,11 +1,13 @@
-"""Live device bytes at each step, exact to the byte.
+"""Counts the live device bytes at each step, exact to the byte.
 
-Arguments, outputs and constants count in full throughout. Temporaries count as the union of their byte intervals:
-a sum would count a slot twice at the step where one value hands it to the next.
+Arguments, outputs and constants count in full throughout. Temporaries count as the union of their byte intervals: a sum
+would count a slot twice at the step where one value hands it to the next. If `b = tanh(a)` is computed in place at step
+5, both are live there, and the slot is charged to `a` up to step 5 and to `b` from step 6.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -22,7 +24,7 @@ from hloscope.model.hlo import Instruction, Module
 _NEGLIGIBLE_SHARE, _NEGLIGIBLE_BYTES = 2**-16, 256
 """Even thousands of buffers this small would not reach a finding's share of the peak, and most buffers are."""
 _LEAVES, _ARRIVES = 0, 1
-"""The order of events within a step."""
+"""Within a step, buffers leave before others arrive."""
 
 
 @dataclass(frozen=True)
@@ -30,15 +32,15 @@ class Timeline:
     schedule: Schedule
     flow: Flow
     buffers: list[Buffer]
-    """Of every memory space."""
+    """These are the values of every memory space."""
     residents: list[Buffer]
-    """For each argument, output and constant allocation in device memory, the value that it exists for."""
+    """Each argument, output and constant allocation in device memory has one resident, the value that it exists for."""
     temporaries: list[Buffer]
-    """The values in device memory's temp allocations, by start."""
+    """These are the values in device memory's temp allocations, in the order of their starts."""
     live_bytes: list[int]
     allocated_bytes: int
     shared_slots: dict[Buffer, list[Span]]
-    """The charges of those temporaries that overlap an older one."""
+    """This has the charges of those temporaries that overlap an older one."""
 
     @cached_property
     def peak_bytes(self) -> int:
@@ -58,26 +60,22 @@ class Timeline:
 
     @cached_property
     def sizeable(self) -> list[Buffer]:
-        """The temporaries that could matter."""
+        """Gives the temporaries that are large enough to matter."""
         floor = max(self.peak_bytes * _NEGLIGIBLE_SHARE, _NEGLIGIBLE_BYTES)
         return [b for b in self.temporaries if b.size_bytes >= floor and not b.value.shape.is_tuple]
 
     def live_at(self, step: int) -> dict[Buffer, int]:
-        """Bytes by buffer, adding up to `live_bytes[step]`. A shared slot goes to the value that had it first."""
+        """Gives bytes by buffer, adding up to `live_bytes[step]`. A shared slot goes to the value that had it first."""
         live = {buffer: buffer.allocation.size_bytes for buffer in self.residents}
-        covered: dict[int, Coverage] = {}
+        covered = defaultdict[int, Coverage](Coverage)
         for buffer in self.temporaries:
-            if buffer.start <= step <= buffer.end:
-                coverage = covered.get(buffer.allocation.number) or covered.setdefault(
-                    buffer.allocation.number, Coverage()
-                )
-                if size_bytes := coverage.add(*_extent(buffer)):
-                    live[buffer] = size_bytes
+            if buffer.start <= step <= buffer.end and (size := covered[buffer.allocation.number].add(*_extent(buffer))):
+                live[buffer] = size
         return live
 
     @cached_property
     def heap_peaks(self) -> dict[int, int]:
-        """The most bytes live at once in each temp allocation, by its number."""
+        """Gives the most bytes live at once in each temp allocation, by its number."""
         spans: dict[int, list[Span]] = {}
         for buffer, charged in self.charges.items():
             spans.setdefault(buffer.allocation.number, []).extend(charged)
@@ -85,11 +83,8 @@ class Timeline:
 
     @cached_property
     def charges(self) -> dict[Buffer, list[Span]]:
-        """When each temporary is the one that `live_at` charges, and with how much. Adds up to the temp bytes."""
-        charges: dict[Buffer, list[Span]] = {}
-        for buffer in self.temporaries:
-            charges[buffer] = self.shared_slots.get(buffer, [(buffer.start, buffer.end, buffer.size_bytes)])
-        return charges
+        """Gives the spans for which `live_at` charges each temporary. They add up to the temp bytes."""
+        return {b: self.shared_slots.get(b, [(b.start, b.end, b.size_bytes)]) for b in self.temporaries}
 
 
 def build_timeline(
@@ -117,20 +112,12 @@ def build_timeline(
             changes[0] += allocation.size_bytes
     temporaries.sort(key=lambda buffer: (buffer.start, -buffer.size_bytes))
     live_bytes = list(accumulate(changes[:length]))
-    return Timeline(
-        schedule,
-        Flow(schedule, buffers),
-        buffers,
-        residents,
-        temporaries,
-        live_bytes,
-        assignment.allocated_bytes,
-        shared,
-    )
+    flow = Flow(schedule, buffers)
+    return Timeline(schedule, flow, buffers, residents, temporaries, live_bytes, assignment.allocated_bytes, shared)
 
 
 def padding_bytes(held: dict[Buffer, int]) -> int:
-    """The part of these bytes that is not data."""
+    """Gives the part of these bytes that is not data."""
     return sum(max(size - b.value.shape.logical_bytes, 0) for b, size in held.items() if not b.value.shape.is_tuple)
 
 
@@ -139,7 +126,7 @@ def _extent(buffer: Buffer) -> tuple[int, int]:
 
 
 def _add_union(buffers: list[Buffer], changes: list[int], shared: dict[Buffer, list[Span]]) -> None:
-    """In the order of `Timeline.temporaries`, so that a slot is charged to the same value here and in `live_at`."""
+    """Adds one heap's bytes, in the order of `Timeline.temporaries`, so that `live_at` charges the same values."""
     events = [(b.start, _ARRIVES, -b.size_bytes, at) for at, b in enumerate(buffers)]
     events += [(b.end + 1, _LEAVES, 0, at) for at, b in enumerate(buffers)]
     coverage = Coverage()
@@ -157,7 +144,7 @@ def _add_union(buffers: list[Buffer], changes: list[int], shared: dict[Buffer, l
 
 
 def _left_over(buffer: Buffer, sharing: list[Buffer]) -> list[Span]:
-    """The bytes of a buffer that no older one covers, as those end one by one."""
+    """Gives the bytes of a buffer that no older one covers, as those end one by one."""
     start, end = _extent(buffer)
     if len(sharing) == 1 and sharing[0].slot == buffer.slot:  # handed over in place
         return [(sharing[0].end + 1, buffer.end, buffer.size_bytes)] if sharing[0].end < buffer.end else []
@@ -174,7 +161,7 @@ def _left_over(buffer: Buffer, sharing: list[Buffer]) -> list[Span]:
 
 
 def _resident(allocation: Allocation, buffers: list[Buffer]) -> Buffer:
-    """Such an allocation may be lent to intermediates: after an argument's last use, or before an output is made."""
+    """Picks the value that an allocation exists for. It may be lent to others after an argument or before an output."""
     if len(buffers) == 1:
         return buffers[0]
     if allocation.kind == "output":

@@ -1,4 +1,4 @@
-"""How many trips a loop makes, where the HLO proves it."""
+"""Counts the trips that a loop makes, where the HLO proves their number."""
 
 from __future__ import annotations
 
@@ -23,13 +23,9 @@ class _Place(NamedTuple):
 
 
 def trip_count(module: Module, loop: Instruction) -> int | None:
-    """XLA's own count. Older versions and TPUs state none, so a plain `i = a; i < b; i += c` is recognised too."""
+    """Gives XLA's own count. Older versions and TPUs state none, so `i = a; i < b; i += c` is recognised too."""
     if (known := loop.attributes.known_trip_count) is not None:
         return known
-    return _counted_trips(module, loop)
-
-
-def _counted_trips(module: Module, loop: Instruction) -> int | None:
     if len(loop.callees()) != 2 or not loop.operands:
         return None
     condition, body = (module.computations[name] for name in loop.callees())
@@ -39,9 +35,8 @@ def _counted_trips(module: Module, loop: Instruction) -> int | None:
     counter, bound = _operands(module, test)
     if counter.instruction.opcode != "parameter":
         return None
-    start = _integer(
-        _origin(module, _operand(module, _Place(loop, counter.shape_index, _calls_around(module, loop)), 0))
-    )
+    state = _Place(loop, counter.shape_index, _calls_around(module, loop))
+    start = _integer(_origin(module, _operand(module, state, 0)))
     stride = _increment(module, _origin(module, _Place(body.root, counter.shape_index)), counter.shape_index)
     stop = _integer(bound)
     if start is None or stop is None or stride <= 0:
@@ -50,7 +45,10 @@ def _counted_trips(module: Module, loop: Instruction) -> int | None:
 
 
 def _calls_around(module: Module, instruction: Instruction) -> tuple[Instruction, ...]:
-    """Outermost first. On a CPU, XLA moves a small loop into a call of its own."""
+    """Gives the calls around an instruction, outermost first.
+
+    On a CPU, XLA moves a small loop into a call of its own.
+    """
     callers = {computation.name: caller for computation, caller in module.walk()}
     calls: list[Instruction] = []
     while (caller := callers.get(instruction.computation)) and caller.opcode == "call":
@@ -59,7 +57,7 @@ def _calls_around(module: Module, instruction: Instruction) -> tuple[Instruction
 
 
 def _increment(module: Module, result: _Place, counter_index: ShapeIndex) -> int:
-    """What a trip adds to the counter, or 0 if that is no constant."""
+    """Gives what a trip adds to the counter, or 0 if that is no constant."""
     if result.instruction.opcode != "add" or len(result.instruction.operands) != 2:
         return 0
     left, right = _operands(module, result)

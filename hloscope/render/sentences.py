@@ -1,4 +1,4 @@
-"""What every kind of output says about an explanation, a finding or a diff."""
+"""Every kind of output uses these words for an explanation, a finding or a diff."""
 
 from __future__ import annotations
 
@@ -21,24 +21,24 @@ _BRANCHES_SHOWN = 4  # what fits on a line
 
 
 def basis(explanation: Explanation) -> str:
-    """Where the compiled figures come from."""
+    """Says where the compiled figures come from."""
     target = explanation.record.target
     return f"planned for {printable(target)}" if target else "read from the dump"
 
 
 def eager_basis(explanation: Explanation) -> str:
-    """Where the eager figures come from."""
+    """Says where the eager figures come from."""
     kind = explanation.eager.kind if explanation.eager else ""
     return f"{kind}, without padding" if explanation.unestimated_padding_bytes else kind
 
 
 def side_path(side: Explanation) -> str:
-    """What tells a diff's sides apart."""
+    """Gives the path that tells one side of a diff from the other."""
     return printable(os.path.dirname(side.dump.path) or side.dump.path)
 
 
 def moved(change: Change) -> str:
-    """Why a cause's change is not the difference between its two findings."""
+    """Says why a cause's change is not the difference between its two findings."""
     size_bytes = change.relabelled_bytes
     if not size_bytes:
         return ""
@@ -50,19 +50,17 @@ def diff_headline(difference: Difference) -> str:
     sides = {"A": difference.before, "B": difference.after}
     planned = [f" {name} is {basis(side)}." for name, side in sides.items() if side.record.target]
     doubts = [f" {name}: {doubt}" for name, side in sides.items() if (doubt := side.doubt_about_run)]
-    return _change_in_total(difference) + "".join([*planned, *doubts])
-
-
-def _change_in_total(difference: Difference) -> str:
-    old, new = (side.timeline.allocated_bytes for side in (difference.before, difference.after))
+    old, new = (side.timeline.allocated_bytes for side in sides.values())
     if old == new:
-        return f"{'No change in total' if difference.changes else 'No change'}: both allocate {format_bytes(old)}."
-    share = f", {new / old - 1:+.0%}" if old else ""
-    return f"B allocates {format_bytes(new)} where A allocates {format_bytes(old)} ({format_change(new - old)}{share})."
+        total = f"{'No change in total' if difference.changes else 'No change'}: both allocate {format_bytes(old)}."
+    else:
+        change = format_change(new - old) + (f", {new / old - 1:+.0%}" if old else "")
+        total = f"B allocates {format_bytes(new)} where A allocates {format_bytes(old)} ({change})."
+    return "".join([total, *planned, *doubts])
 
 
 def measured_steps(explanation: Explanation) -> list[str]:
-    """The first few distinct measured steps, each with the branches that ran in it."""
+    """Lists the first few distinct measured steps, each with the branches that ran in it."""
     lines: Counter[str] = Counter()
     for step in explanation.eager.steps if explanation.eager else ():
         taken = Counter(re.sub(r" at .*[/\\]", " at ", branch) for branch in step.branches)
@@ -77,7 +75,7 @@ def measured_steps(explanation: Explanation) -> list[str]:
 
 
 def footprint_rows(footprint: Footprint) -> list[tuple[int, str]]:
-    """They add up to the driver's figure."""
+    """Gives rows of bytes and words that add up to the driver's figure."""
     others = " (and any other process on the card)" if footprint.is_whole_card else ""
     unused = "the pool's unused part" if footprint.unused_bytes >= 0 else "what the pool lacks, or must still grow by"
     if footprint.context_bytes is None:

@@ -1,4 +1,4 @@
-"""The first and the last thing that every output says: what the program needs and why, and what is left to do."""
+"""Words the first and the last thing that every output says: what the program needs and why, and what is left to do."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from hloscope.model.units import format_bytes, format_range
 from hloscope.render.words import ROLE_TITLES, printable
 
 _ROLES_NAMED = 3
-"""In one sentence. The table has them all."""
+"""One sentence names at most this many roles. The table has them all."""
 _LEAST_SHARE_NAMED = 0.01
 _EAGER_PADS = "Eager mode needs {} and its own padding, which is not known, so the two cannot be compared."
 _MOSTLY_STATE = (
@@ -27,12 +27,12 @@ _MOSTLY_WEIGHTS = (
 
 
 def headline(explanation: Explanation) -> str:
-    """What the program needs, after any doubt that it is the one to judge."""
+    """Says what the program needs, after any doubt that it is the one to judge."""
     return " ".join(filter(None, [explanation.doubt_about_run, _need(explanation)]))
 
 
 def _need(explanation: Explanation) -> str:
-    """The need. The comparison with eager mode follows only if compiling is to blame, and otherwise the roles do."""
+    """States the need, and then the comparison with eager mode if compiling is to blame, or else the roles."""
     allocated = explanation.allocated_bytes
     if allocated is None:
         return "The compiled program's memory is unknown: this dump holds only HLO."
@@ -56,13 +56,13 @@ def _need(explanation: Explanation) -> str:
 
 
 def opening(explanation: Explanation) -> list[str]:
-    """The headline and the roles, for an output that has no room for their table."""
+    """Gives the headline and the roles, for an output that has no room for their table."""
     roles = chief_roles(explanation) if explanation.is_inflated else ""
     return [headline(explanation), f"It is {roles}."] if roles else [headline(explanation)]
 
 
 def chief_roles(explanation: Explanation) -> str:
-    """Such as "94% activations, 3% optimizer state, 1% weights"."""
+    """Names the largest roles, as in "94% activations, 3% optimizer state, 1% weights"."""
     if explanation.roles is None or not explanation.allocated_bytes:
         return ""
     shares = {role: size / explanation.allocated_bytes for role, size in explanation.roles.at_peak.items()}
@@ -71,7 +71,7 @@ def chief_roles(explanation: Explanation) -> str:
 
 
 def eager_line(explanation: Explanation) -> str:
-    """What qualifies the comparison with eager mode, or the whole comparison if the headline does not make it."""
+    """Qualifies the comparison with eager mode, or makes the whole comparison if the headline does not."""
     eager, allocated = explanation.eager.summary if explanation.eager else None, explanation.allocated_bytes
     if eager is None:
         return ""
@@ -91,7 +91,7 @@ def eager_line(explanation: Explanation) -> str:
 
 
 def conclusion(explanation: Explanation) -> str:
-    """What the findings leave unexplained, or what remains to be done if no remedy saves much."""
+    """Says what the findings leave unexplained, or what remains to be done if no remedy saves much."""
     if explanation.roles is None or explanation.dump.optimised is None:
         return ""
     if explanation.unknown_spaces or explanation.split_step:

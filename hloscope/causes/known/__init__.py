@@ -1,1 +1,1 @@
-"""One file for each cause, ending in its `CAUSE` record. `causes/catalog.py` puts them in order."""
+"""Each cause has one file, which ends in its `CAUSE` record. `causes/catalog.py` puts them in order."""

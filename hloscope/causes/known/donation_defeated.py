@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hloscope.causes import levers
-from hloscope.causes.evidence import Evidence, Suspect, inventory
-from hloscope.causes.record import ANY, Cause, Remedy
+from hloscope.causes.evidence import Evidence, inventory
+from hloscope.causes.record import ANY, Cause, Remedy, Suspect
 from hloscope.memory.donation import NOT_IN_PLACE, donated_results
 from hloscope.memory.flow import Buffer, lineage
 from hloscope.memory.replay import release
@@ -20,7 +20,7 @@ _REORDER = Remedy(
     },
 )
 _MOVING = (*NOT_IN_PLACE, "transpose", "reverse", "slice", "pad", "concatenate", "gather", "reduce-window", "sort")
-"""An element of their result comes from other places of the operand, so no order makes them work in place."""
+"""These ops take an element of their result from other places of the operand, so they never work in place."""
 
 
 def _detect(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
@@ -41,7 +41,7 @@ def _detect(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
 
 
 def _same_array(buffer: Buffer, alike: list[Buffer]) -> list[Buffer]:
-    """The values that follow each other in its place with no gap, as a loop's state does."""
+    """Gives the values that follow each other in the buffer's place with no gap, as a loop's state does."""
     in_place, chain = [b for b in alike if b.slot == buffer.slot], [buffer]
     for link in chain:
         chain += [b for b in in_place if b.start <= link.end and link.start <= b.end and b not in chain]
@@ -49,7 +49,7 @@ def _same_array(buffer: Buffer, alike: list[Buffer]) -> list[Buffer]:
 
 
 def _stands_in(evidence: Evidence, buffer: Buffer, argument: Buffer, result: Buffer) -> bool:
-    """A copy of the old value, the new value before it is copied home, or the one step between the two."""
+    """Tells whether the buffer is a copy of the old value, the new one before it is copied home, or a step between."""
     if buffer.after_forward or _moves_elements(evidence, buffer):
         return False
     forms = {buffer, evidence.attribution.loop_result(buffer)}

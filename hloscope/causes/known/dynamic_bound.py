@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hloscope.causes import levers
-from hloscope.causes.evidence import Evidence, Suspect, inventory
-from hloscope.causes.record import Cause, Remedy
+from hloscope.causes.evidence import Evidence, inventory
+from hloscope.causes.record import Cause, Remedy, Suspect
 from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import shrink
@@ -21,7 +21,7 @@ _FIX_CAPACITY = Remedy(
     },
 )
 _CAPACITY = 1 / 4
-"""The share of the bound that a fixed capacity is assumed to need: twice an even split among eight experts."""
+"""A fixed capacity is assumed to need this share of the bound, which is twice an even split among eight experts."""
 
 
 def _detect(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:

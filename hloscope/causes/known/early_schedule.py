@@ -1,12 +1,12 @@
-"""Values that XLA's schedule makes long before their use."""
+"""XLA's schedule makes values long before their use."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from hloscope.causes import levers
-from hloscope.causes.evidence import Evidence, Suspect, inventory
-from hloscope.causes.record import Cause, Remedy, Trial
+from hloscope.causes.evidence import Evidence, inventory
+from hloscope.causes.record import Cause, Remedy, Suspect, Trial
 from hloscope.causes.stacks import EarlyStacks
 from hloscope.frameworks.base import JAX, TENSORFLOW, Phase
 from hloscope.frameworks.names import op_family
@@ -38,7 +38,7 @@ _OUTER_LOOP = Remedy(
 _MANY_EARLY = 3
 """One value in use and one made ahead is what any schedule does."""
 _LONGEST_CHAIN = 4
-"""How many ops before a value are looked at, to see whether they could all wait with it."""
+"""This many ops before a value are looked at, to see whether they could all wait with it."""
 
 
 def _detect(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
@@ -69,7 +69,7 @@ def _consecutive_loops(evidence: Evidence, early: EarlyStacks) -> Suspect:
 
 
 def _is_candidate(evidence: Evidence, buffer: Buffer) -> bool:
-    """What both passes read is live between them, however late it is made."""
+    """A value that both passes read is live between them however late it is made, so it is no candidate."""
     if buffer not in evidence.timeline.at_peak or not buffer.uses or buffer.after_forward:
         return False
     late = evidence.flow.after_forward
@@ -145,7 +145,7 @@ def _suspect(evidence: Evidence, group: list[Buffer]) -> Suspect:
 
 
 def _made_late(evidence: Evidence, buffer: Buffer) -> list[Span]:
-    """What is then computed from it in place is made late as well."""
+    """Gives the edit that makes a value at its first use, along with whatever is then computed from it in place."""
     edits = []
     current: Buffer | None = buffer
     while current and current.uses:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hloscope.causes import levers
-from hloscope.causes.evidence import Evidence, Suspect
-from hloscope.causes.record import ANY, Cause, Remedy, Trial
+from hloscope.causes.evidence import Evidence
+from hloscope.causes.record import ANY, Cause, Remedy, Suspect, Trial
 from hloscope.memory.flow import Buffer
 from hloscope.model.units import format_bytes
 
@@ -18,7 +18,7 @@ _REPACK = Remedy(
     },
 )
 _MUCH_PACKING_LOSS = 0.1
-"""Of the peak. XLA's packing usually loses a few percent."""
+"""Gaps are reported from this share of the peak. XLA's packing usually loses a few percent."""
 _MOST_VALUES, _MOST_NAMED = 8, 3
 
 

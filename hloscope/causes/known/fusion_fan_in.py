@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from hloscope.causes import advice, levers
 from hloscope.causes.constructs import Group, buffers_of, comparable
-from hloscope.causes.evidence import Evidence, Suspect, inventory
-from hloscope.causes.record import Cause, Remedy, Trial
+from hloscope.causes.evidence import Evidence, inventory
+from hloscope.causes.record import Cause, Remedy, Suspect, Trial
 from hloscope.frameworks.base import JAX, TENSORFLOW, Kind
 from hloscope.frameworks.names import plain_op_name
 from hloscope.memory.flow import Buffer
@@ -37,7 +37,12 @@ def _detect(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
         return
     available = set(free)
     groups: dict[Source | None, Group] = {}
-    for fusion in _wide_fusions(evidence):
+    # On a GPU one operand may hold many terms, as a merged matmul's result does.
+    least_operands = 1 if evidence.backend == "gpu" else _MANY_OPERANDS
+    for step, read in evidence.flow.inputs.items():
+        fusion = evidence.schedule.steps[step]
+        if len(read) < least_operands or fusion is None or fusion.opcode not in ("fusion", "custom-call"):
+            continue
         terms = _terms(evidence, fusion, available)
         if combining := _combining_ops(evidence, fusion, terms):
             source = evidence.attribution.common_source(combining) or evidence.attribution.source_of(fusion)
@@ -46,17 +51,8 @@ def _detect(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
         yield _suspect(evidence, source, group)
 
 
-def _wide_fusions(evidence: Evidence) -> Iterator[Instruction]:
-    # On a GPU one operand may hold many terms, as a merged matmul's result does.
-    least_operands = 1 if evidence.backend == "gpu" else _MANY_OPERANDS
-    for step, read in evidence.flow.inputs.items():
-        fusion = evidence.schedule.steps[step]
-        if len(read) >= least_operands and fusion and fusion.opcode in ("fusion", "custom-call"):
-            yield fusion
-
-
 def _terms(evidence: Evidence, fusion: Instruction, available: set[Buffer]) -> list[Buffer]:
-    """Computed operands that the fusion is the last to read. One may lie in the buffer of a later output."""
+    """Gives the computed operands that the fusion is the last to read. One may lie in the buffer of a later output."""
     step = evidence.schedule.step(fusion)
     dying = [buffer for buffer in evidence.flow.inputs[step] if _is_computed_for(buffer, step)]
     terms = comparable(buffer for buffer in dying if buffer in available or not buffer.is_temporary)
@@ -80,7 +76,7 @@ def _term_count(evidence: Evidence, fusion: Instruction, terms: list[Buffer]) ->
 
 
 def _combining_ops(evidence: Evidence, fusion: Instruction, terms: list[Buffer]) -> list[Instruction]:
-    """The two-operand ops that fold many terms together. Empty if eager code needs the terms all at once too."""
+    """Gives the two-operand ops that fold many terms together, or none if eager code needs the terms at once too."""
     count = _term_count(evidence, fusion, terms)
     are_made_at_once = count == len(terms) and len({term.start for term in terms}) == 1
     if count < _MANY_OPERANDS or are_made_at_once:
@@ -88,24 +84,15 @@ def _combining_ops(evidence: Evidence, fusion: Instruction, terms: list[Buffer])
     if fusion.opcode == "custom-call":
         # oneDNN folds elementwise ops into a matmul, and the call takes the name of the last of them.
         return [fusion] if evidence.framework.kind(fusion.op_name) is Kind.COMBINE else []
-    return _folding_ops(evidence, evidence.schedule.fused(fusion), count)
-
-
-def _folding_ops(evidence: Evidence, ops: list[Instruction], count: int) -> list[Instruction]:
+    ops = evidence.schedule.fused(fusion)
     combining = [op for op in ops if op.opcode in _COMBINING]
-    if not combining or _are_stacked(ops, count) or _are_one_sum(evidence, combining):
+    names = {plain_op_name(op.op_name) for op in combining}
+    are_one_sum = len(combining) > 1 and len(names) == 1 and evidence.framework.kind(names.pop()) is Kind.SUM_OF_MANY
+    are_stacked = any(op.opcode == "concatenate" and len(op.operands) > count / 2 for op in ops)
+    if not combining or are_stacked or are_one_sum:
         return []
     folding = [op for op in combining if op.opcode == combining[-1].opcode]
     return folding if len(folding) >= count - 1 else combining
-
-
-def _are_stacked(ops: list[Instruction], count: int) -> bool:
-    return any(op.opcode == "concatenate" and len(op.operands) > count / 2 for op in ops)
-
-
-def _are_one_sum(evidence: Evidence, combining: list[Instruction]) -> bool:
-    names = {plain_op_name(op.op_name) for op in combining}
-    return len(combining) > 1 and len(names) == 1 and evidence.framework.kind(names.pop()) is Kind.SUM_OF_MANY
 
 
 def _suspect(evidence: Evidence, source: Source | None, group: Group) -> Suspect:

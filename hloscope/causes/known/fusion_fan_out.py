@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from hloscope.causes import levers
 from hloscope.causes.constructs import Group, buffers_of, comparable
-from hloscope.causes.evidence import Evidence, Suspect, inventory
-from hloscope.causes.record import Cause, Remedy, Trial
+from hloscope.causes.evidence import Evidence, inventory
+from hloscope.causes.record import Cause, Remedy, Suspect, Trial
 from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import release

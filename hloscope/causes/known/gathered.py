@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from hloscope.attribution.shards import is_gathered
 from hloscope.causes import levers
-from hloscope.causes.evidence import Evidence, Suspect, inventory
-from hloscope.causes.record import Cause, Remedy
+from hloscope.causes.evidence import Evidence, inventory
+from hloscope.causes.record import Cause, Remedy, Suspect
 from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import shrink

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hloscope.causes.evidence import Evidence, Suspect, inventory
-from hloscope.causes.record import Cause, Remedy
+from hloscope.causes.evidence import Evidence, inventory
+from hloscope.causes.record import Cause, Remedy, Suspect
 from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.memory.flow import Buffer
 

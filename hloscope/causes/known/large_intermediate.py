@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hloscope.causes import advice, levers
-from hloscope.causes.evidence import CHUNKS, Evidence, Suspect, inventory
-from hloscope.causes.record import Cause, Listing, LogRule, Remedy
+from hloscope.causes.evidence import CHUNKS, Evidence, inventory
+from hloscope.causes.record import Cause, Listing, LogRule, Remedy, Suspect
 from hloscope.causes.regions import Mapper, large_values_around, largest_at_peak, mappers_around
 from hloscope.frameworks.base import JAX, TENSORFLOW, Phase
 from hloscope.frameworks.libraries import HAIKU, LINEN

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from hloscope.causes import advice, levers
 from hloscope.causes.blocks import find_blocks
 from hloscope.causes.checkpoints import checkpoint_blocks, saved_values
-from hloscope.causes.evidence import Evidence, Suspect, inventory
-from hloscope.causes.record import ANY, Cause, Remedy, Trial
+from hloscope.causes.evidence import Evidence, inventory
+from hloscope.causes.record import ANY, Cause, Remedy, Suspect, Trial
 from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.frameworks.transformations import is_in_checkpoint, is_recomputed_product
 from hloscope.memory.flow import Buffer
@@ -33,7 +33,10 @@ _KEEP_CHECKPOINT = Remedy(
 )
 _PRODUCTS = ("dot", "convolution")
 _MOST_SURVIVING = 0.25
-"""Of the products that checkpoints repeat. Many go anyway, as XLA merges those that share an operand."""
+"""A checkpoint has lost its effect if less than this share of the products that it repeats are left.
+
+Many go anyway, as XLA merges those that share an operand.
+"""
 
 
 def _detect(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
@@ -57,7 +60,7 @@ def _merged_checkpoints(evidence: Evidence, free: list[Buffer]) -> Iterator[Susp
                 f"results ({inventory(held)})."
             ),
             _KEEP_CHECKPOINT,
-            lambda: checkpoint_blocks(evidence, saved, blocks),
+            lambda: checkpoint_blocks(evidence, saved, blocks).edits,
             lead=[call.lines[0] for call in blocks.calls[:1]],
         )
 

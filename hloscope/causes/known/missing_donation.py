@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hloscope.causes import levers
-from hloscope.causes.evidence import MIN_SHARE, Evidence, Suspect, inventory
-from hloscope.causes.record import Cause, Listing, LogRule, Remedy, Trial
+from hloscope.causes.evidence import MIN_SHARE, Evidence, inventory
+from hloscope.causes.record import Cause, Listing, LogRule, Remedy, Suspect, Trial
 from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.frameworks.donating import donating_call
 from hloscope.memory.donation import NOT_IN_PLACE, donation_pairs
@@ -25,7 +25,7 @@ _DONATE = Remedy(
     defaults={"call": "jax.jit(step, donate_argnums=...)"},
 )
 _LEAST_GAIN = 0.1
-"""Of the outputs' bytes. An output's buffer that is lent to temporaries at the peak costs nothing."""
+"""Donation must save this share of the outputs' bytes. An output that is lent to temporaries costs nothing."""
 _MOST_NAMES = 4
 _NEGLIGIBLE = 1000
 """An argument this many times smaller than the largest, such as a rate with the loss's shape, is not worth naming."""

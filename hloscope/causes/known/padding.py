@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hloscope.causes import levers
-from hloscope.causes.evidence import Evidence, Suspect, inventory
-from hloscope.causes.record import ANY, Cause, Listing, LogRule, Remedy
+from hloscope.causes.evidence import Evidence, inventory
+from hloscope.causes.record import ANY, Cause, Listing, LogRule, Remedy, Suspect
 from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import shrink
 from hloscope.memory.spans import Span
@@ -21,7 +21,7 @@ _RESHAPE = Remedy(
     },
 )
 _MUCH_PADDING = 2
-"""Times the data's size. Rounding a large dimension up to a tile adds far less, and reshaping would not help it."""
+"""Padding counts from this many times the data's size. Rounding a large dimension up to a tile adds far less."""
 _LOG_ROUNDING = 0.995
 """A log prints sizes to two decimals, so exactly twice the size can read as a little less."""
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from hloscope.attribution.shards import Split, argument_splits, mesh_of
 from hloscope.causes import levers
-from hloscope.causes.evidence import Evidence, Suspect, inventory
-from hloscope.causes.record import Cause, Remedy
+from hloscope.causes.evidence import Evidence, inventory
+from hloscope.causes.record import Cause, Remedy, Suspect
 from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.frameworks.layer_names import root_name
 from hloscope.memory.donation import donation_pairs
@@ -32,7 +32,7 @@ _NOUNS = {Role.OPTIMIZER_STATE: "optimizer state", Role.WEIGHTS: "weights", Role
 _NEEDS_WHOLE_WEIGHTS = ("dot", "convolution", "custom-call")
 _MOST_NAMES = 3
 _MOST_SPECS = 3
-"""More of either would bury the instruction."""
+"""More names or specs than these would bury the instruction."""
 
 
 class _Proposal(NamedTuple):
@@ -41,7 +41,7 @@ class _Proposal(NamedTuple):
 
 
 def _detect(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
-    """One suspect for each role, since sharding the optimizer state is cheap and sharding the weights is not."""
+    """Each role is a suspect, since sharding the optimizer state is cheap and sharding the weights is not."""
     splits = argument_splits(evidence.attribution)
     proposals = _proposals(evidence, splits) if splits else {}
     for role in _NOUNS:
@@ -70,7 +70,7 @@ def _like(weight: Split | None, state: Split) -> _Proposal | None:
 
 
 def _over_the_mesh(split: Split, mesh: dict[str, int], devices: int) -> _Proposal | None:
-    """Along the first dimension that divides evenly, as JAX demands."""
+    """Proposes a split along the first dimension that divides evenly, as JAX demands."""
     at = next((at for at, size in enumerate(split.whole.dimensions) if size % devices == 0), None)
     if at is None:
         return None
@@ -123,7 +123,7 @@ def _suspect(evidence: Evidence, role: Role, proposals: dict[Buffer, _Proposal])
 
 
 def _name(evidence: Evidence, role: Role, buffers: list[Buffer]) -> str:
-    """One array's name, or the trees that several lie in. `state.opt_state` is told from `state.params`."""
+    """Gives one array's name, or the trees that several lie in. It tells `state.opt_state` from `state.params`."""
     paths = [evidence.attribution.op_name(buffer) for buffer in buffers]
     if not all(paths):
         return f"the {_NOUNS[role]}"

@@ -1,4 +1,4 @@
-"""Forward values that wait for the backward pass."""
+"""Values from the forward pass wait for the backward pass."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from hloscope.causes import advice, levers
 from hloscope.causes.blocks import Blocks, find_blocks
-from hloscope.causes.checkpoints import Wait, block_starts, checkpoint_blocks, saved_values
-from hloscope.causes.evidence import Evidence, Suspect, inventory
-from hloscope.causes.record import Cause, Remedy
+from hloscope.causes.checkpoints import Wait, checkpoint_blocks, saved_values
+from hloscope.causes.evidence import Evidence, inventory
+from hloscope.causes.record import Cause, Remedy, Suspect
 from hloscope.causes.regions import large_values_around, largest_at_peak
 from hloscope.causes.stacks import EarlyStacks
 from hloscope.frameworks.base import JAX, TENSORFLOW, Phase
@@ -61,11 +61,14 @@ _CHECKPOINT_THE_REST = Remedy(
 _NO_BLOCKS = "each repeated block (or, if there is none, each of a few runs of consecutive layers)"
 _IF_WHOLE = ", or each trip of its loop if it holds all the layers,"
 _MOSTLY_CHECKPOINTED = 1 / 3
-"""Recomputed ops for each forward op. Even a fully checkpointed program repeats only those that gradients need."""
+"""A program with this many recomputed ops for each forward op is mostly checkpointed.
+
+Even a fully checkpointed program repeats only the ops that gradients need.
+"""
 _MOST_INSTRUCTIONS = 16
-"""Enough to name the largest values, of what may be thousands."""
+"""A finding names this many of the largest values, of what may be thousands."""
 _MOST_CALLS = 2
-"""Lines that call the block. More would push out the line that makes the values."""
+"""Naming more lines that call the block would push out the line that makes the values."""
 
 
 def _detect(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
@@ -77,6 +80,7 @@ def _detect(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
         return
     largest = sorted(saved, key=lambda buffer: -evidence.timeline.at_peak.get(buffer, 0))[:_MOST_INSTRUCTIONS]
     blocks = find_blocks(evidence, list(saved))
+    checkpoints = checkpoint_blocks(evidence, saved, blocks)
     remedy = _CHECKPOINT_THE_REST if _is_mostly_checkpointed(evidence) else _remedy_for(blocks)
     is_named = remedy is not _CHECKPOINT_THE_REST
     lines = [line for call in blocks.calls for line in call.lines] if is_named else []
@@ -85,15 +89,15 @@ def _detect(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
         evidence.attribution.producers(largest),
         lambda held: f"Values from the forward pass wait for the backward pass ({inventory(held)}).",
         remedy,
-        lambda: checkpoint_blocks(evidence, saved, blocks),
+        lambda: checkpoints.edits,
         lead=[blocks.loop.line] if is_named and blocks.loop else [*lines[:_MOST_CALLS]],
-        details=_details(blocks, list(saved)) if is_named else {},
+        details=_details(blocks, checkpoints.blocks) if is_named else {},
         library=_library(evidence, blocks),
     )
 
 
 def _better_chunked(evidence: Evidence, saved: dict[Buffer, Wait]) -> set[Buffer]:
-    """Such as logits: made once, at the end of the forward pass. A checkpoint would bring them back whole at once."""
+    """Finds values such as logits, made once at the end of the forward pass. A checkpoint brings them back at once."""
     found: set[Buffer] = set()
     for buffer in largest_at_peak(evidence, list(saved)):
         region = large_values_around(evidence, buffer)
@@ -114,14 +118,14 @@ def _remedy_for(blocks: Blocks) -> Remedy:
     return _CHECKPOINT_OBJECT if is_layer_call(blocks.calls[0].function.name) else _CHECKPOINT_FUNCTION
 
 
-def _details(blocks: Blocks, saved: list[Buffer]) -> dict[str, str]:
+def _details(blocks: Blocks, count: int) -> dict[str, str]:
     named = {name: call.lines for call in blocks.calls if (name := _plain_name(call.function.name))}
     if named:
         each = [f"each {name} ({', '.join(line.short for line in at[:_MOST_CALLS])})" for name, at in named.items()]
         doubt = _IF_WHOLE if any(call.may_be_whole_model for call in blocks.calls) else ""
         return {"blocks": " and ".join(each) + doubt, "function": next(iter(named)), "module": next(iter(named))}
     if blocks.loop:
-        trips = round(blocks.loop.trips / len(block_starts(saved, blocks)))
+        trips = round(blocks.loop.trips / count)
         share = f"every {trips} trips" if trips > 1 else "each trip"
         return {"blocks": f"a new block for {share} of the loop at {blocks.loop.line.short} (not the whole model)"}
     if len(blocks.layers) == 1:
@@ -132,7 +136,7 @@ def _details(blocks: Blocks, saved: list[Buffer]) -> dict[str, str]:
 
 
 def _plain_name(function: str) -> str:
-    """As the user would type it: a layer's class, or a function. Empty for a lambda."""
+    """Gives the name that the user would type: a layer's class, or a function. A lambda has none."""
     name = function.rpartition("<locals>.")[2]
     if is_layer_call(name):
         return name.rpartition(".")[0]

@@ -1,4 +1,4 @@
-"""A conditional that `vmap` has turned into a select, so that every example pays for every branch."""
+"""`vmap` has turned a conditional into a select, so that every example pays for every branch."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hloscope.causes import levers
-from hloscope.causes.evidence import Evidence, Suspect, inventory
-from hloscope.causes.record import Cause, Remedy
+from hloscope.causes.evidence import Evidence, inventory
+from hloscope.causes.record import Cause, Remedy, Suspect
 from hloscope.frameworks.base import JAX, TENSORFLOW, Kind
 from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import shrink
@@ -24,12 +24,12 @@ _MAP = Remedy(
 )
 _RESHAPING = frozenset({"broadcast", "bitcast", "reshape", "convert", "copy", "transpose", "compare", "clamp"})
 _MOST_RESHAPES = 16
-"""Between a predicate and its select. Lowering adds about five."""
+"""At most this many reshaping ops lie between a predicate and its select. Lowering adds about five."""
 
 
 class _Select(NamedTuple):
     owner: Instruction
-    """The fusion that holds it."""
+    """This is the fusion that holds the select."""
     op: Instruction
     examples: int
 
@@ -93,7 +93,7 @@ def _examples_if_batched(evidence: Evidence, module: Module, op: Instruction, is
 
 
 def _decisions(module: Module, select: Instruction) -> int:
-    """How many decisions the predicate holds, or 0 if it holds one for each element, as in `relu`."""
+    """Counts the decisions in the select's predicate. It gives 0 if there is one for each element, as in `relu`."""
     elements = math.prod(select.shape.dimensions)
     current, decisions = select, elements
     for _ in range(_MOST_RESHAPES):
@@ -145,7 +145,7 @@ def _called_from(evidence: Evidence, source: Source | None, buffers: list[Buffer
 
 
 def _computed_only_for(evidence: Evidence, owners: list[Instruction]) -> set[Buffer]:
-    """Batched values whose every use leads into the selects."""
+    """Finds the batched values whose every use leads into the selects."""
     steps, is_marked = set(map(evidence.schedule.step, owners)), _marks_batching(evidence)
     found: set[Buffer] = set()
     for step in sorted(set(range(max(steps))) - steps, reverse=True):

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from hloscope.causes import levers, update_options
 from hloscope.causes.constructs import Group, buffers_of, largest_first
-from hloscope.causes.evidence import Evidence, Suspect, inventory
-from hloscope.causes.record import Cause, Remedy
+from hloscope.causes.evidence import Evidence, inventory
+from hloscope.causes.record import Cause, Remedy, Suspect
 from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.memory.flow import Buffer, leaves, lineage
 from hloscope.memory.replay import release
@@ -51,7 +51,7 @@ def _detect(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
 
 
 def _copied_across(evidence: Evidence, conditional: Instruction) -> list[Buffer]:
-    """Values from before the conditional that a branch copies into a result, and that end with it."""
+    """Finds the values from before the conditional that a branch copies into a result, and that end with it."""
     inside = evidence.steps_inside(conditional)
     results = leaves([evidence.flow.root(callee) for callee in conditional.callees()])
     copies = [result for result in results if result.is_copy and result.start >= inside.start]

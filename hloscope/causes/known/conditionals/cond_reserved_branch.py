@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hloscope.causes import levers
-from hloscope.causes.evidence import CHUNKS, Evidence, Suspect, inventory
-from hloscope.causes.record import Cause, Remedy
+from hloscope.causes.evidence import CHUNKS, Evidence, inventory
+from hloscope.causes.record import Cause, Remedy, Suspect
 from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import shrink
@@ -24,9 +24,9 @@ _CHUNK = Remedy(
     },
 )
 _FAR_ABOVE = 3
-"""Times the next branch's need. Branches closer than that would each need the remedy."""
+"""A branch must need this many times what the next one does. Closer branches would each need the remedy."""
 _LEAST_SHARE = 0.2
-"""Of the peak. Below it, the peak only happens to fall inside the branch."""
+"""If a branch holds less than this share of the peak, the peak only happens to fall inside it."""
 
 
 def _detect(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
@@ -45,7 +45,7 @@ def _detect(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
 
 
 def _scratch(region: Region, buffers: list[Buffer]) -> list[Buffer]:
-    """Born and dead within the branch. Its results outlive it by one step."""
+    """Picks the buffers that begin and end within the branch. Its results outlive it by one step."""
     return [buffer for buffer in buffers if region.first <= buffer.start and buffer.end <= region.last]
 
 

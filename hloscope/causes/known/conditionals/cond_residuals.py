@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from hloscope.causes import advice, levers
 from hloscope.causes.constructs import Group, buffers_of, largest_first
-from hloscope.causes.evidence import CHUNKS, Evidence, Suspect, inventory
-from hloscope.causes.record import Cause, Remedy
+from hloscope.causes.evidence import CHUNKS, Evidence, inventory
+from hloscope.causes.record import Cause, Remedy, Suspect
 from hloscope.causes.stacked_residuals import Stacked, checkpointed, stacked_residuals
 from hloscope.frameworks.base import JAX, TENSORFLOW, Kind
 from hloscope.frameworks.libraries import EQUINOX, KERAS, LINEN, NNX
@@ -60,9 +60,9 @@ _SPLIT_IS_BETTER = 4
 
 class _Residuals(NamedTuple):
     buffers: set[Buffer]
-    """What the conditional returns for the backward pass, with the phis and copies that it passes through."""
+    """The conditional returns these for the backward pass. The phis and copies that they pass through are included."""
     are_recomputed: bool = False
-    """The conditional is a checkpoint's second run, during the backward pass."""
+    """This is true for a checkpoint's second run of the conditional, during the backward pass."""
 
 
 def _detect(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
@@ -105,14 +105,14 @@ def _residuals(evidence: Evidence, conditional: Instruction) -> _Residuals:
 
 
 def _zeros_further_out(evidence: Evidence, conditional: Instruction, results: list[Buffer]) -> set[Buffer]:
-    """What the other branches of the conditionals around this one return in place of its results."""
+    """Finds what the other branches of the conditionals around this one return in place of its results."""
     owners = [region.owner for region in evidence.schedule.enclosing(conditional)]
     handed_on = [b for result in results for b in descent(result) if b.instruction in owners]
     return _passing_through(handed_on, evidence.schedule.first_step(owners[0])) if handed_on else set()
 
 
 def _computed_or_zero(evidence: Evidence, results: list[Buffer], first_step: int) -> list[Buffer]:
-    """The values behind those results that one branch computes and another fills with zeros."""
+    """Finds the values behind those results that one branch computes and another fills with zeros."""
     attribution = evidence.attribution
     origins = [attribution.producer(result) for result in results if any(map(attribution.is_fill, lineage(result)))]
     return [origin for origin in origins if origin.start >= first_step and not attribution.is_fill(origin)]
@@ -207,7 +207,7 @@ def _backward_reads(evidence: Evidence, conditional: Instruction, buffer: Buffer
 
 
 def _warning(evidence: Evidence, conditionals: list[Instruction]) -> dict[str, str]:
-    """What the branches do that must not be done twice."""
+    """Warns of what the branches do that must not be done twice."""
     ops = [op for conditional in conditionals for op in evidence.ops_inside(conditional)]
     hazards = []
     if any(op.opcode.startswith("rng") or evidence.framework.kind(op.op_name) is Kind.RANDOM for op in ops):

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from hloscope.causes import levers
 from hloscope.causes.constructs import is_users_loop, loop_state
-from hloscope.causes.evidence import Evidence, Suspect, inventory
-from hloscope.causes.record import ANY, Cause, Remedy
+from hloscope.causes.evidence import Evidence, inventory
+from hloscope.causes.record import ANY, Cause, Remedy, Suspect
 from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import release
 from hloscope.model.hlo import Instruction
@@ -52,7 +52,7 @@ def _second_copies(evidence: Evidence) -> Iterator[tuple[Buffer, Instruction]]:
 
 
 def _copies_in(evidence: Evidence, loop: Instruction) -> list[Buffer]:
-    """Not those of the constructs inside it."""
+    """Gives the copies in the loop's own body, without those of the constructs inside it."""
     made = [buffer for step in evidence.steps_inside(loop) for buffer in evidence.results_at(step) if buffer.is_copy]
     own = [buffer for buffer in made if evidence.schedule.enclosing(buffer.instruction)[-1].owner is loop]
     return own if own and is_users_loop(evidence, loop) else []

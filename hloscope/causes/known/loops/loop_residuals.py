@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from hloscope.causes import advice, levers
 from hloscope.causes.constructs import buffers_of
-from hloscope.causes.evidence import Evidence, Suspect, inventory
-from hloscope.causes.record import ANY, Cause, Listing, LogRule, Remedy
+from hloscope.causes.evidence import Evidence, inventory
+from hloscope.causes.record import ANY, Cause, Listing, LogRule, Remedy, Suspect
 from hloscope.causes.stacks import EarlyStacks, carry_bytes, holders, residuals, slots
 from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.frameworks.libraries import DIFFRAX, EQUINOX, KERAS, LINEN, NNX
@@ -83,7 +83,7 @@ class _Stacks(NamedTuple):
     buffers: list[Buffer]
     trips: int
     kept_share: float
-    """With a checkpointed body: each trip's input, and one trip's intermediates."""
+    """A checkpointed body keeps this share of the stacks: each trip's input, and one trip's intermediates."""
 
     @property
     def fewer_checkpoints(self) -> int:
@@ -107,7 +107,7 @@ def _detect(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
 
 
 def _stacks(evidence: Evidence, loop: Instruction, free: list[Buffer]) -> _Stacks | None:
-    """Without those that an earlier cause has claimed."""
+    """Gives the loop's stacks for the backward pass, without those that an earlier cause has claimed."""
     stacks = [stack for stack in residuals(evidence, loop) if holders(evidence, loop, [stack], free)]
     if not stacks:
         return None
@@ -117,7 +117,7 @@ def _stacks(evidence: Evidence, loop: Instruction, free: list[Buffer]) -> _Stack
 
 
 def _library(evidence: Evidence, loop: Instruction) -> str | None:
-    """Whose words suit the loop. A lax.scan of the user's own takes JAX's, whatever the model is written with."""
+    """Names the library whose wording the remedy uses. The user's own lax.scan takes JAX's, in any model."""
     module = evidence.schedule.module
     if module is None or evidence.framework.name != JAX:
         return KERAS if runs_a_keras_cell(evidence.ops_inside(loop)) else evidence.library

@@ -1,12 +1,12 @@
-"""Many trips of tiny kernels. That costs no memory, but leaves the device idle."""
+"""A loop makes many trips of tiny kernels. That costs no memory, but leaves the device idle."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from hloscope.causes.constructs import is_stack, is_users_loop, loop_state
-from hloscope.causes.evidence import Evidence, Suspect
-from hloscope.causes.record import Cause, Remedy
+from hloscope.causes.evidence import Evidence
+from hloscope.causes.record import Cause, Remedy, Suspect
 from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.memory.flow import Buffer
 from hloscope.model.hlo import Instruction

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hloscope.causes.constructs import is_users_loop
-from hloscope.causes.evidence import Evidence, Suspect, inventory
+from hloscope.causes.evidence import Evidence, inventory
 from hloscope.causes.levers import LeverKind
-from hloscope.causes.record import Cause, Remedy
+from hloscope.causes.record import Cause, Remedy, Suspect
 from hloscope.causes.stacks import carry_bytes, holders, later_forms, later_readers, slots, stacks_of, starts_empty
 from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.frameworks.libraries import DIFFRAX, KERAS
@@ -51,7 +51,7 @@ def _detect(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
 
 
 def _is_history(evidence: Evidence, loop: Instruction, stack: Buffer) -> bool:
-    """It starts empty, and is then only returned or summarised. A table that the loop updates is none."""
+    """A history starts empty, and is then only returned or summarised. A table that the loop updates is none."""
     if stack.after_forward or slots([stack]) < 2 or not starts_empty(evidence, stack):
         return False
     inside = evidence.steps_inside(loop)
@@ -61,7 +61,10 @@ def _is_history(evidence: Evidence, loop: Instruction, stack: Buffer) -> bool:
 
 
 def _is_lookup(evidence: Evidence, step: int, stack: Buffer) -> bool:
-    """It makes another value from the stack. The second half of an asynchronous write makes none."""
+    """Tells whether the step makes another value from the stack.
+
+    The second half of an asynchronous write makes none.
+    """
     reads_it = any(read.slot == stack.slot for read in evidence.flow.inputs.get(step, ()))
     results = evidence.results_at(step)
     return reads_it and bool(results) and all(result.slot != stack.slot for result in results)
@@ -76,7 +79,7 @@ def _summarises(evidence: Evidence, step: int, stack: Buffer) -> bool:
 
 
 def _returned(evidence: Evidence, stacks: list[Buffer]) -> list[Buffer]:
-    """What stands for each of their output allocations at the peak."""
+    """Gives the buffers that stand for the stacks' output allocations at the peak."""
     numbers = {b.allocation.number for b in later_forms(evidence, stacks) if b.allocation.kind == "output"}
     return [b for b in evidence.timeline.at_peak if b.allocation.number in numbers]
 

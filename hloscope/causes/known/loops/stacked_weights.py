@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from hloscope.causes import levers
 from hloscope.causes.constructs import Group, buffers_of, largest_first
-from hloscope.causes.evidence import Evidence, Suspect, inventory
-from hloscope.causes.record import Cause, Remedy
+from hloscope.causes.evidence import Evidence, inventory
+from hloscope.causes.record import Cause, Remedy, Suspect
 from hloscope.causes.stacks import holders, residuals, slots
 from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.frameworks.libraries import KERAS
@@ -63,7 +63,7 @@ def _suspect(evidence: Evidence, group: Group, trips: dict[str, int]) -> Suspect
 
 
 def _varying(evidence: Evidence, loop: Instruction) -> set[Buffer]:
-    """What may differ from trip to trip: the loop's state, random bits, and all that follows from them."""
+    """Finds what may differ from trip to trip: the loop's state, random bits, and all that follows from them."""
     found: set[Buffer] = set()
     for step in evidence.steps_inside(loop):
         instruction = evidence.schedule.steps[step]
@@ -80,7 +80,7 @@ def _repeats(evidence: Evidence, stack: Buffer, varying: set[Buffer]) -> bool:
 
 
 def _pushed_from(evidence: Evidence, writer: Buffer) -> list[Buffer]:
-    """What the slice that a trip writes is made from. The same kernel may write other stacks too."""
+    """Finds the values that a trip's slice is made from. The same kernel may write other stacks too."""
     module, instruction = evidence.schedule.module, writer.instruction
     if module is None or instruction is None:
         return []
