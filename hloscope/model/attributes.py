@@ -45,6 +45,19 @@ class Attributes(Protocol):
     def kernel_labels(self) -> str | None:
         """Of a convolution: a letter or digit for each dimension of its kernel, "o" for the output features."""
 
+    def numbers(self, key: str) -> tuple[int, ...]:
+        """Gives the numbers of a flat attribute such as `offset_dims`, and none if it is absent."""
+
+    def product_dimensions(self, side: str, kind: str) -> tuple[int, ...]:
+        """Gives the "batch" or "contracting" dimensions of a matmul's "lhs" or "rhs", also in a library's call."""
+
+    @property
+    def convolution_labels(self) -> tuple[str, ...]:
+        """Gives a convolution's letters for the dimensions of its input, its kernel and its result."""
+
+    @property
+    def window_sizes(self) -> tuple[int, ...]: ...
+
     @property
     def is_scheduled(self) -> bool: ...
 

@@ -86,6 +86,23 @@ class AttributeText(NamedTuple):
         found = _KERNEL_LABELS.search(self.before_metadata)
         return found[1] if found else None
 
+    def numbers(self, key: str) -> tuple[int, ...]:
+        return _numbers(_value(self.before_metadata, key)) or ()
+
+    def product_dimensions(self, side: str, kind: str) -> tuple[int, ...]:
+        # lhs_batch_dims={0}, or in a library call's configuration, "lhs_batch_dimensions":["0"]
+        found = re.search(rf"{side}_{kind}_dim\w+\W+?[\[{{]([^\]}}]*)", self.before_metadata + self.after_metadata)
+        return _numbers(found and found[1]) or ()
+
+    @property
+    def convolution_labels(self) -> tuple[str, ...]:
+        return tuple(re.split("_|->", _value(self.before_metadata, "dim_labels") or ""))
+
+    @property
+    def window_sizes(self) -> tuple[int, ...]:
+        # window={size=1x3x3x1 stride=1x2x2x1}
+        return _numbers((_value(self.before_metadata, "window") or "").partition(" ")[0]) or ()
+
     @property
     def is_scheduled(self) -> bool:
         return "is_scheduled=true" in self.before_metadata
