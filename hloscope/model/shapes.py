@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 ShapeIndex = tuple[int, ...]
@@ -27,6 +28,12 @@ class Shape:
     @property
     def is_tuple(self) -> bool:
         return self.element_type == "tuple"
+
+    @property
+    def major_to_minor(self) -> Sequence[int]:
+        """Gives the dimensions in the order in which they lie in memory, with the slowest first."""
+        listed = [int(at) for at in re.findall(r"\d{1,9}", self.layout.partition(":")[0])]
+        return listed[::-1] if sorted(listed) == list(range(len(self.dimensions))) else range(len(self.dimensions))
 
     def at(self, index: ShapeIndex) -> Shape | None:
         shape = self

@@ -27,7 +27,8 @@ def fit_parts(answer: FitAnswer) -> Iterator[RenderableType]:
             yield line(f"{lever.lever}: {_target(lever)}", "cyan", indent=2)
             yield line(lever.how, indent=4)
     elif answer.fits is False:
-        yield line(f"No set of levers is enough: at best they reach {format_bytes(answer.planned_bytes)} (predicted).")
+        reached = format_bytes(answer.planned_bytes)
+        yield line(f"The levers for these findings reach only {reached} (predicted), so it needs other changes too.")
     if answer.levers:
         yield ""
         yield from _levers(answer)
