@@ -178,10 +178,10 @@ def explain(
     find_eager = cache(lambda: eager_sides(dump, record, framework, elsewhere.estimate() if elsewhere else None))
     diagnosis = Diagnosis((), (), {})
     if attribution and roles and layers and dump.optimised:
-        loops = PythonLoops(SourceText(os.path.dirname(dump.path), None, record.quotes), record.loops)
-        diagnosis = diagnose(
-            Evidence(attribution.timeline, attribution, roles, layers, dump.backend, find_eager, loops.around)
-        )
+        text = SourceText(os.path.dirname(dump.path), None, record.quotes)
+        loops = PythonLoops(text, record.loops)
+        facts = (attribution.timeline, attribution, roles, layers, dump.backend)
+        diagnosis = diagnose(Evidence(*facts, find_eager, loops.around, text.quote))
         record = replace(record, loops=loops.answers)
     sides = find_eager()
     split_step = split_step_note(dump.name, siblings)
