@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from hloscope.analysis.explanation import Explanation
-from hloscope.model.findings import Finding
+from hloscope.causes.record import Suspect
+from hloscope.memory.flow import Buffer
+from hloscope.memory.replay import saving
 from hloscope.model.roles import Role
 
 MODEL_STATE = (Role.WEIGHTS, Role.OPTIMIZER_STATE, Role.GRADIENTS)
-PASSING = (Role.ACTIVATIONS, Role.SCRATCH, Role.COMMUNICATION)
 _MUCH = 0.1
 """A saving below this share of the allocated bytes is within the error of predicting it."""
 _MOSTLY = 0.6
@@ -18,13 +19,25 @@ _MUCH_EXCESS = 0.5
 """Findings are matched to eager values only roughly, so less than this share of the gap may always be left."""
 
 
-def good_findings(explanation: Explanation) -> list[Finding]:
-    """Gives the findings whose remedy saves much."""
-    return [f for f in explanation.findings if f.saving_bytes >= _MUCH * (explanation.allocated_bytes or 0)]
-
-
 def has_a_good_remedy(explanation: Explanation) -> bool:
-    return bool(good_findings(explanation))
+    return any(finding.saving_bytes >= _MUCH * (explanation.allocated_bytes or 0) for finding in explanation.findings)
+
+
+def joint_saving_bytes(explanation: Explanation, suspects: Iterable[Suspect]) -> int:
+    """Predicts what these remedies save together, or gives 0 if that is little. Each may free another step's memory."""
+    saved_bytes = saving(explanation.timeline, [span for suspect in suspects for span in suspect.edit()])
+    return saved_bytes if saved_bytes >= _MUCH * explanation.timeline.allocated_bytes else 0
+
+
+def unexplained(explanation: Explanation) -> dict[Buffer, int]:
+    """Gives the temporaries at the peak that no finding holds, apart from gradients and library workspace."""
+    owners, roles = explanation.diagnosis.owners, explanation.roles
+    return {
+        buffer: size_bytes
+        for buffer, size_bytes in explanation.timeline.at_peak.items()
+        if buffer.is_temporary and buffer not in owners and not buffer.is_workspace
+        if roles and roles.of(buffer) is not Role.GRADIENTS
+    }
 
 
 def share_if_mostly(explanation: Explanation, roles: Iterable[Role]) -> float | None:

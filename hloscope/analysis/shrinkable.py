@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from hloscope.analysis.explanation import Explanation
-from hloscope.analysis.outlook import good_findings
+from hloscope.analysis.outlook import joint_saving_bytes
 from hloscope.causes.edits import kinds_against
 from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.frameworks.libraries import KERAS, library_of
@@ -16,15 +16,19 @@ OLDEST_TENSORFLOW_ON_CPU = (2, 17)
 
 
 def pointer_to_shrink(explanation: Explanation) -> str:
-    """Gives one sentence, or an empty string if `shrink` has no edit for a finding that saves much."""
+    """Gives one sentence, or an empty string if `shrink` has no edits that would save much."""
     if explanation.framework.name is None or _is_too_old(explanation):
         return ""
     is_keras = library_of(explanation.dump.optimised) == KERAS
     subject, arguments = (KERAS, "model, x, y") if is_keras else (explanation.framework.name, "step, *args")
-    mended = next((each.cause for each in good_findings(explanation) if kinds_against(each.cause, subject)), None)
-    return (
-        f"hloscope.shrink({arguments}) can apply the remedy for {mended}, and compiles to confirm it." if mended else ""
-    )
+    mended = [
+        suspect
+        for suspect in explanation.diagnosis.suspects
+        if kinds_against(suspect.cause, subject) and not suspect.remedy.is_beyond_shrink
+    ]
+    if not mended or not any(joint_saving_bytes(explanation, some) for some in (mended[:1], mended)):
+        return ""
+    return f"hloscope.shrink({arguments}) can apply the remedy for {mended[0].cause}, and compiles to confirm it."
 
 
 def _is_too_old(explanation: Explanation) -> bool:

@@ -1,7 +1,7 @@
 """Tells a step's weights from its optimizer state and its inputs, by data flow. Names only break ties.
 
 A weight is an argument that the model reads and that has an update or a gradient among the results. Optimizer state is
-read by the update alone.
+read by the update alone. A frozen weight, as under LoRA, has no gradient, and is known by the tree that it lies in.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from hloscope.attribution.dependence import FROM_BACKWARD, Dependence, bit_of, parameters_in, trace_dependence
 from hloscope.frameworks.base import Framework, Kind
-from hloscope.frameworks.layer_names import role_suggested_by
+from hloscope.frameworks.layer_names import role_suggested_by, tree_name
 from hloscope.model.hlo import Instruction, Module
 from hloscope.model.roles import Role
 
@@ -37,8 +37,9 @@ def classify_arguments(module: Module, framework: Framework, captured_names: Map
     dependence = trace_dependence(module, framework)
     roles = _outside_the_model(parameters, dependence)
     roles |= dict.fromkeys(_trained(parameters, dependence, roles, names), Role.WEIGHTS)
+    frozen = _frozen(parameters, dependence, roles, names)
     for number in parameters.keys() - roles.keys():
-        roles[number] = role_suggested_by(names.get(number, "")) or Role.INPUTS
+        roles[number] = role_suggested_by(names.get(number, "")) or (Role.WEIGHTS if number in frozen else Role.INPUTS)
     return Arguments(roles, names, dependence.first_readers, _weight_of_state(parameters, dependence, roles))
 
 
@@ -72,6 +73,23 @@ def _trained(
             spare[shape] -= 1
             trained.append(number)
     return trained
+
+
+def _frozen(
+    parameters: Mapping[int, Instruction], dependence: Dependence, known: dict[int, Role], names: dict[int, str]
+) -> set[int]:
+    """Finds the arrays that lie in one tree with trained weights, and that the model reads but nothing changes."""
+    trees = {tree_name(names.get(number, "")) for number, role in known.items() if role is Role.WEIGHTS} - {""}
+    changed = Counter[str]()
+    for shape, bits in dependence.results:
+        if not bits & FROM_BACKWARD and bits.bit_count() > 1:
+            changed[shape.text] |= bits
+    return {
+        number
+        for number, parameter in parameters.items()
+        if tree_name(names.get(number, "")) in trees and parameter.shape.dimensions
+        if bit_of(number) & dependence.read_by_model & ~changed[parameter.shape.text]
+    }
 
 
 def _likelihood(number: int, names: dict[int, str]) -> tuple[int, int]:

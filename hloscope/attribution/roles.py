@@ -62,7 +62,7 @@ class Roles:
             return Role.COMMUNICATION
         # An empty stack, or a gradient's zeros, has the role of what a loop makes of it.
         final = self._final_form(buffer)
-        if final.after_forward and self._is_like_a_weight(final):
+        if final.after_forward and self.is_like_a_weight(final):
             return Role.GRADIENTS
         # A loop's stack is there for the backward pass whatever it holds.
         if self.waits_for_backward(final) and (final.value.is_phi or final.successors or self.is_from_data(final)):
@@ -88,9 +88,9 @@ class Roles:
         producer, framework = self._attribution.producer(buffer), self._schedule.framework
         is_named = producer.op_name and framework.kind(producer.op_name) is not Kind.BOUNDARY
         is_backward = framework.is_backward(producer.op_name) if is_named else producer.after_forward
-        return is_backward and self._is_like_a_weight(buffer)
+        return is_backward and self.is_like_a_weight(buffer)
 
-    def _is_like_a_weight(self, buffer: Buffer) -> bool:
+    def is_like_a_weight(self, buffer: Buffer) -> bool:
         return _outline(buffer) in self._weight_outlines
 
     @property

@@ -77,7 +77,7 @@ def _matters(evidence: Evidence, cause: Cause, suspect: Suspect, held: dict[Buff
         return True
     if not evidence.is_worth_reporting(sum(held.values())):
         return False
-    return not (cause.is_compilers_doing and evidence.join and not evidence.join.unmatched_bytes(held))
+    return not (cause.is_compilers_doing and evidence.join and not evidence.join.excess_bytes(held))
 
 
 def _finding(evidence: Evidence, cause: Cause, suspect: Suspect, held: dict[Buffer, int]) -> Finding:
@@ -110,8 +110,15 @@ def _sources(evidence: Evidence, suspect: Suspect, held: dict[Buffer, int]) -> t
     lines: Counter[Source | None] = Counter()
     for buffer, size_bytes in held.items():
         lines[evidence.attribution.source(buffer)] += size_bytes
-    ordered = [*suspect.lead, *(line for line, _ in lines.most_common())]
-    return tuple(dict.fromkeys(filter(None, ordered)))[:_MOST_PLACES]
+    ordered = list(filter(None, [*suspect.lead, *(line for line, _ in lines.most_common())]))
+    # One line of the user's, such as `model.fit`, may stand for a whole installed model, whose own line comes next.
+    if len(lines.keys() - {None}) < 2:
+        inside: Counter[Source | None] = Counter()
+        for buffer, size_bytes in held.items():
+            op = evidence.attribution.named_op(buffer)
+            inside[op and evidence.attribution.locator.library_source(op)] += size_bytes
+        ordered[1:1] = [line for line, _ in inside.most_common(1) if line]
+    return tuple(dict.fromkeys(ordered))[:_MOST_PLACES]
 
 
 def _op_names(evidence: Evidence, suspect: Suspect, held: dict[Buffer, int]) -> tuple[str, ...]:

@@ -10,10 +10,12 @@ from functools import cached_property
 from hloscope.attribution.layers import Layers
 from hloscope.attribution.origins import Attribution
 from hloscope.attribution.roles import Roles
+from hloscope.causes.parts import PartFinder
 from hloscope.eager.join import Join
 from hloscope.eager.sides import EagerSides
 from hloscope.frameworks.base import Framework, Kind
 from hloscope.frameworks.libraries import library_in, library_of
+from hloscope.frameworks.loop_names import is_added_by_shrink
 from hloscope.frameworks.names import primitive
 from hloscope.memory.flow import Buffer, Flow
 from hloscope.memory.schedule import Schedule
@@ -25,8 +27,6 @@ MIN_SHARE = 0.05
 """Removing a cause below this share of the peak would hardly be noticed."""
 MIN_BYTES = 64 * KIB
 """Below this size, a program's memory is mostly counters and pointer tables."""
-CHUNKS = 16
-"""A remedy that works in parts is assumed to use this many."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class Evidence:
     """Calling this may mean waiting for another process."""
     loop_around: Callable[[Source], int | None]
     """This gives the line of the Python loop around a line: 0 if its function has none, and None if that is unknown."""
+    quote: Callable[[Source], str | None]
+    """This gives the text of a line, if its file is at hand."""
 
     @cached_property
     def eager(self) -> EagerSides:
@@ -48,6 +50,10 @@ class Evidence:
     @cached_property
     def join(self) -> Join | None:
         return Join(self.timeline, self.attribution, self.eager.best.cheapest) if self.eager.best else None
+
+    @cached_property
+    def parts(self) -> PartFinder:
+        return PartFinder(self.attribution, self.roles, self.quote)
 
     @property
     def schedule(self) -> Schedule:
@@ -82,8 +88,12 @@ class Evidence:
         return self.is_worth_reporting(self.bytes_at_peak(buffers))
 
     def constructs(self, opcode: str) -> list[Instruction]:
-        """Gives the conditionals or the loops in order. An outer one follows those inside it."""
+        """Gives the conditionals or the loops in order. An outer one follows those inside it.
+
+        The loops that `shrink` added are left out, since they are a remedy and never the user's problem.
+        """
         owners = [regions[0].owner for regions in self.schedule.regions.values()]
+        owners = [owner for owner in owners if not is_added_by_shrink(owner.op_name)]
         return sorted((owner for owner in owners if owner.opcode == opcode), key=self.schedule.step)
 
     def steps_inside(self, construct: Instruction) -> range:

@@ -43,6 +43,8 @@ class Remedy:
     Where a library runs on several frameworks, "keras/jax" comes before "keras".
     """
     needs_barriers: bool = False
+    is_beyond_shrink: bool = False
+    """If true, only the user can apply this remedy, although `shrink` has an edit for others of its cause."""
     defaults: Mapping[str, str] = field(default_factory=dict)
     """These fill each {field} of the words for which the suspect has no value."""
 

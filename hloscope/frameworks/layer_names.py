@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
-from hloscope.frameworks.names import without_function
+from hloscope.frameworks.names import CHUNK_LOOP, without_function
 from hloscope.model.roles import LayerPath, Role
 
 # jit(_var), vmap(jit(relu)): a function, not a layer
@@ -14,17 +14,27 @@ _WRAPPER = re.compile(r"\b(?:transpose|jvp|vmap|pmap)\(|\)")
 _NO_LAYER = re.compile(
     r"|main|gradient_tape|gradients|eval_jaxpr|closed_call|core_call|custom_[jv][vj]p_call\w*|shard_map|checkpoint|remat\d?"
     r"|rematted_computation|(?:cond|while)(?:_\d+)?|body|branch_\d+_fun|.*->.*|.*\.(?:_|<lambda>).*|eqx\..*|.*_grad(?:_\d+)?"
+    rf"|{CHUNK_LOOP}(?:_\d+)?"
 )
-# TensorFlow's composite ops open scopes too. Its layers' names are in lower case, and most of these are not.
+# TensorFlow's composite ops open scopes too, under the names of their functions.
 _TF_OP_SCOPE = re.compile(
-    r"(?:[A-Z]\w*|moments|batchnorm|stateless_\w+|convolution|einsum|add|sub|mul|truediv|div_no_nan|transpose|split"
-    r"|concat|stack|unstack|strided_slice|zeros|ones|zeros_like|ones_like|random_\w+)(?:_\d+)?"
+    r"(?:moments|batchnorm|stateless_\w+|convolution|einsum|matmul|add|sub|mul|truediv|div_no_nan|transpose|split"
+    r"|concat|stack|unstack|strided_slice|zeros|ones|zeros_like|ones_like|random_\w+|reduce_\w+|clip_by_\w+|l2_normalize"
+    r"|\w*softmax_cross_entropy\w*|logistic_loss|embedding_lookup|boolean_mask|one_hot|meshgrid|linspace"
+    r"|Tensordot|Gelu|Reduce\w+|Sparse\w+WithLogits|Repeat|Trace)(?:_\d+)?"
 )
+# A layer's name is in lower case, and only the model's own may be capitalised, so other such scopes are ops.
+_TF_INNER_OP = re.compile(r"[A-Z]\w*")
+# Layers have these names too, but not outside a model.
+_TF_OUTER_OP = re.compile(r"(?:dropout|norm|normalize)(?:_\d+)?")
 # params['layers'][3]['up'].value, model.layers[3].weight, or from Keras, sequential/dense/kernel
 _KEY = re.compile(r"\[(\d+)\]|\['([^']*)'\]|([^\[\]./']+)")
+# args[1]['up'], or from eqx.filter_jit, dynamic_nodonate['rest'][0]
+_PACKED = re.compile(r"(?:\w*args|dynamic_(?:no)?donate)(?:\[\\?'rest\\?'\])?\[[^\]]*\]")
 _WRAPPED_ARRAY = ("value", "raw_value")
 _WEIGHT_WORDS = (
     "params?|weights?|kernel|bias|embeddings?|model|variables|batch_stats|gamma|beta|moving_(?:mean|variance)"
+    "|frozen|pretrained"
 )
 # Only a TensorFlow variable's name ends in :0.
 _HINTS = (
@@ -43,7 +53,7 @@ def layer_scopes(op_name: str, *, has_op_scopes: bool) -> LayerPath:
 def _layers_in(scopes: str, has_op_scopes: bool) -> LayerPath:
     path: list[str] = []
     for part in _WRAPPER.sub("", _INNER_FUNCTION.sub("", without_function(scopes))).split("/"):
-        if has_op_scopes and path and _TF_OP_SCOPE.fullmatch(part):
+        if has_op_scopes and (_TF_OP_SCOPE.fullmatch(part) or (_TF_INNER_OP if path else _TF_OUTER_OP).fullmatch(part)):
             break
         if not _NO_LAYER.fullmatch(part) and path[-1:] != [part]:
             path.append(part)
@@ -64,6 +74,12 @@ def weight_keys(name: str) -> LayerPath:
 def root_name(name: str) -> str:
     """Names the argument that a leaf belongs to, which is "params" for params['up']."""
     return re.split(r"[\[./]", name)[0]
+
+
+def tree_name(name: str) -> str:
+    """Names the user's own argument that a leaf belongs to, also where a wrapper has packed all of them into one."""
+    packed = _PACKED.match(name)
+    return packed[0] if packed else root_name(name)
 
 
 def role_suggested_by(argument_name: str) -> Role | None:

@@ -12,6 +12,8 @@ _LIBRARY = re.compile(
     r"[/\\](?:site|dist)-packages[/\\]|[/\\]lib[/\\]python\d[.\d]*[/\\]|^<frozen |^<embedded"
     r"|(?:^|[/\\])(?:tensorflow[/\\]python|jax[/\\]_src|keras[/\\]src)[/\\]"
 )
+_FRAMEWORKS = "jax|jaxlib|flax|equinox|haiku|optax|chex|keras|tf_keras|tensorflow|jaxtyping|numpy|absl|wrapt"
+_INSTALLED_MODEL = re.compile(rf"[/\\](?:site|dist)-packages[/\\](?!(?:{_FRAMEWORKS})[/\\])")
 # Whatever called `analyze` made none of the ops. Stored dumps know `runtime` by its earlier name, `capture`.
 _OWN_CALL = re.compile(r"[/\\]hloscope[/\\](?:runtime|capture|api|fixes)[/\\]")
 
@@ -59,6 +61,16 @@ class Locator:
         if self._by_name and (forward := self._forward_source(instruction.op_name)):
             return forward
         return location if location and not is_library(location.file) else None
+
+    def library_source(self, instruction: Instruction) -> Source | None:
+        """Gives the innermost line outside the frameworks, if that lies in an installed library such as keras-hub."""
+        location = instruction.location
+        frame = self._frames.get(location) if isinstance(location, int) else location and Frame(location, "", 0)
+        while frame and is_library(frame.source.file):
+            if _INSTALLED_MODEL.search(frame.source.file) and not is_own_call(frame.source.file):
+                return frame.source
+            frame = self._frames.get(frame.parent)
+        return None
 
     def _forward_source(self, op_name: str) -> Source | None:
         name = self._framework.forward_op_of(op_name)

@@ -10,12 +10,18 @@ from itertools import takewhile
 from hloscope.frameworks.layer_names import is_layer_call
 from hloscope.frameworks.libraries import library_in
 from hloscope.frameworks.locator import is_library
+from hloscope.frameworks.names import CHUNK_LOOP as CHUNK_LOOP
+from hloscope.frameworks.names import plain_op_name
 from hloscope.model.hlo import Instruction, Module
 
-CHUNK_LOOP = "hloscope_chunks"
-"""The name scope of the loops that `shrink` adds."""
 # reader/while/lstm_cell_1/MatMul
 _KERAS_CELL = re.compile(r"/while(?:_\d+)?/\w+_cells?(?:_\d+)?/")
+# jit(step)/hloscope_chunks/while, but not a loop of the user's in its body, which has further scopes
+_ADDED_LOOP = re.compile(rf"{CHUNK_LOOP}(?:_\d+)?\)*/(?:while|scan)(?:_\d+)?$")
+
+
+def is_added_by_shrink(loop_name: str) -> bool:
+    return bool(_ADDED_LOOP.search(plain_op_name(loop_name)))
 
 
 def runs_a_keras_cell(body: Iterable[Instruction]) -> bool:

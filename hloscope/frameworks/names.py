@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
+CHUNK_LOOP = "hloscope_chunks"
+"""The loops that `shrink` adds have this name scope."""
 JIT_SCOPES = ("jit(", "pjit(", "pmap(")
 # dot_general[dimension_numbers=(((1,), (0,)), ((), ())) precision=None]
 OP_PARAMETERS = re.compile(r"\[\w+=.*")
@@ -13,7 +15,7 @@ _TF_MODULE = re.compile(r"a_inference_(.+?)_\d+__(?:XlaMustCompile.*|\.\d+)?$")
 _NUMPY_NAMES = {"mul": "multiply", "sub": "subtract", "div": "true_divide", "neg": "negative", "dot_general": "matmul"}
 _WRAPPER = re.compile(r"\b(?:transpose|jvp|vmap|p?jit|pmap)\(|\)")
 _PLUMBING = frozenset(
-    {"", "main", "gradient_tape", "gradients", "eval_jaxpr", "closed_call", "XLA_Args", "XLA_Retvals"}
+    {"", "main", "gradient_tape", "gradients", "eval_jaxpr", "closed_call", "XLA_Args", "XLA_Retvals", CHUNK_LOOP}
 )
 _STRUCTURE = re.compile(
     r"(?:cond|while)(?:_\d+)?|body|branch_\d+_fun|checkpoint|rematted_computation|_.*|.*->.*|dynamic_.*"

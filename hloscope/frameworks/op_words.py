@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from hloscope.frameworks.base import JAX, TENSORFLOW
+from hloscope.frameworks.names import CHUNK_LOOP
 
 _WORDS = (
     # The frameworks' markers.
@@ -22,7 +23,7 @@ _WORDS = (
     "MatMul matmul Max Maximum MaxPool Mean Minimum Mul Neg Pow Relu ReluGrad Reshape SelectV2 Sigmoid Sin Softmax Sub "
     "Sum Tanh TanhGrad TensorListPopBack TensorListPushBack TensorListSetItem TensorListGetItem Where strided_slice"
 )
-_OP_WORDS = frozenset(_WORDS.split())
+_OP_WORDS = frozenset([*_WORDS.split(), CHUNK_LOOP])
 _BRANCH = re.compile(r"branch_\d{1,3}_fun")
 # dense_1_grad_2: TensorFlow adds counters, and a mark for the gradient.
 _SUFFIXES = re.compile(r"(.+?)((?:_\d{1,3})?(?:_grad(?:_\d{1,3})?)?)", re.S)

@@ -21,6 +21,8 @@ from hloscope.memory.spans import Span, series
 from hloscope.model.assignment import Allocation, Assignment, LiveRanges
 from hloscope.model.hlo import Instruction, Module
 
+MOST = 0.5
+"""If residents take more than this share, no remedy for the temporaries can halve the need."""
 _NEGLIGIBLE_SHARE, _NEGLIGIBLE_BYTES = 2**-16, 256
 """Even thousands of buffers this small would not reach a finding's share of the peak, and most buffers are."""
 _LEAVES, _ARRIVES = 0, 1
@@ -49,6 +51,11 @@ class Timeline:
     @cached_property
     def peak_step(self) -> int:
         return self.live_bytes.index(self.peak_bytes)
+
+    @property
+    def resident_share(self) -> float:
+        """Gives the share of the allocated bytes that arguments, results and constants take."""
+        return sum(buffer.allocation.size_bytes for buffer in self.residents) / max(self.allocated_bytes, 1)
 
     @property
     def peak_instruction(self) -> Instruction | None:

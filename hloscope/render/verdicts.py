@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from hloscope.analysis import outlook
 from hloscope.analysis.explanation import Explanation
-from hloscope.causes.evidence import MIN_SHARE
+from hloscope.causes.evidence import MIN_BYTES, MIN_SHARE, inventory
 from hloscope.eager.verdict import INFLATION, is_within_error
+from hloscope.memory.timeline import MOST
 from hloscope.model.record import Ending
 from hloscope.model.roles import Role
 from hloscope.model.units import format_bytes, format_range
@@ -14,6 +15,8 @@ from hloscope.render.words import ROLE_TITLES, printable
 _ROLES_NAMED = 3
 """One sentence names at most this many roles. The table has them all."""
 _LEAST_SHARE_NAMED = 0.01
+_MUCH_UNEXPLAINED = 0.25
+"""Beside a good remedy, what has no known cause is mentioned only from this share of the peak."""
 _EAGER_PADS = "Eager mode needs {} and its own padding, which is not known, so the two cannot be compared."
 _MOSTLY_STATE = (
     "Weights, their gradients and optimizer state are {share:.0%} of it, and no remedy for activations would save "
@@ -23,6 +26,10 @@ _MOSTLY_STATE = (
 _MOSTLY_WEIGHTS = (
     "Weights are {share:.0%} of it, and no remedy for activations would save much. What helps is sharding them over "
     "more devices, or a smaller type (bfloat16, or quantised weights)."
+)
+_MOSTLY_ARGUMENTS = (
+    "Arguments, results and constants are {share:.0%} of it, so no remedy for the temporaries would save much. What "
+    "helps is passing or returning less at once, a smaller type, or sharding them over more devices."
 )
 
 
@@ -102,22 +109,40 @@ def conclusion(explanation: Explanation) -> str:
             "hloscope.trials(fn, *args) shows whether one of the compiler's options removes them."
         )
     if outlook.has_a_good_remedy(explanation):
-        return ""
+        return _unexplained(explanation, _MUCH_UNEXPLAINED)
     return _without_a_remedy(explanation, explanation.roles.at_peak)
 
 
 def _without_a_remedy(explanation: Explanation, roles: dict[Role, int]) -> str:
+    """Only a program that is mostly its arguments and results is told that nothing would help."""
     if share := outlook.share_if_mostly(explanation, outlook.MODEL_STATE):
         return (_MOSTLY_STATE if roles[Role.OPTIMIZER_STATE] else _MOSTLY_WEIGHTS).format(share=share)
-    if explanation.findings:
-        return "No remedy would save much here."
-    if outlook.share_if_mostly(explanation, outlook.PASSING):
-        return f"No known cause holds {MIN_SHARE:.0%} of the peak. The buffers below are the place to look."
+    timeline, findings = explanation.timeline, explanation.findings
+    if findings and (saved_bytes := outlook.joint_saving_bytes(explanation, explanation.diagnosis.suspects)):
+        return f"Each remedy alone saves little, but together they save about {format_bytes(saved_bytes)} (predicted)."
+    if timeline.resident_share > MOST:
+        if any(finding.bytes for finding in findings):
+            return _MOSTLY_ARGUMENTS.format(share=timeline.resident_share)
+    elif unexplained := _unexplained(explanation, MIN_SHARE):
+        return unexplained
+    elif any(suspect.remedy.lever for suspect in explanation.diagnosis.suspects):
+        return "Other steps need nearly as much as the peak, so mend those too: `hloscope timeline` shows them."
+    if findings:
+        return ""
     if explanation.doubt_about_run:
         return "No findings in this module, which does not clear the run."
     if explanation.record.ending is Ending.OUT_OF_MEMORY_HERE:
         return "No findings, although this program ran out of memory."
     return "No findings: this program looks healthy."
+
+
+def _unexplained(explanation: Explanation, least_share: float) -> str:
+    held = outlook.unexplained(explanation)
+    if (size_bytes := sum(held.values())) < max(least_share * explanation.timeline.peak_bytes, MIN_BYTES):
+        return ""
+    source = explanation.attribution.source(max(held, key=held.__getitem__))
+    place = f" The largest is made at {printable(source.short)}." if source else ""
+    return f"{format_bytes(size_bytes)} of temporaries at the peak have no known cause ({inventory(held)}).{place}"
 
 
 def _against_eager(explanation: Explanation, allocated_bytes: int) -> str:

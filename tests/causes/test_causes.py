@@ -213,7 +213,7 @@ CASES = {
     "early_schedule": (partial(independent_terms, 5), partial(independent_terms, 2)),
     "missing_donation": (partial(update_beside, 560, 8880), partial(update_beside, 450, 9100)),
     "missing_donation, by size": (partial(update_beside, 64, 1), partial(update_beside, 60, 1)),
-    "large_intermediate": (partial(widened, 4), partial(widened, 3)),
+    "large_intermediate": (partial(widened, 3), partial(widened, 1)),
     "large_constant": (sample("gpu_captured_constant"), sample("gpu_captured_constant_fixed")),
     "sequential_loop": (partial(long_loop, 500, 1), partial(long_loop, 499, 1)),
     "sequential_loop, beside a fused workspace": (sample("planned_tiny_trips"), sample("planned_history")),

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from hloscope.attribution.axes.trail import NEARBY
 from hloscope.causes import advice, levers
 from hloscope.causes.blocks import Blocks, find_blocks
 from hloscope.causes.checkpoints import Wait, checkpoint_blocks, saved_values
 from hloscope.causes.evidence import Evidence, inventory
 from hloscope.causes.record import Cause, Remedy, Suspect
-from hloscope.causes.regions import large_values_around, largest_at_peak
 from hloscope.causes.stacks import EarlyStacks
 from hloscope.frameworks.base import JAX, TENSORFLOW, Phase
 from hloscope.frameworks.layer_names import is_layer_call
 from hloscope.frameworks.libraries import EQUINOX, HAIKU, KERAS, LINEN, NNX
+from hloscope.frameworks.names import op_family
 from hloscope.memory.flow import Buffer
 
 _FIT = " `hloscope fit` weighs that against offloading and half precision."
@@ -96,20 +97,21 @@ def _detect(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
     )
 
 
-def _better_chunked(evidence: Evidence, saved: dict[Buffer, Wait]) -> set[Buffer]:
+def _better_chunked(evidence: Evidence, saved: dict[Buffer, Wait]) -> list[Buffer]:
     """Finds values such as logits, made once at the end of the forward pass. A checkpoint brings them back at once."""
-    found: set[Buffer] = set()
-    for buffer in largest_at_peak(evidence, list(saved)):
-        region = large_values_around(evidence, buffer)
-        if region and _is_one_off(evidence, buffer, [other for other in saved if other not in region]):
-            found |= region
-    return found
+    attribution = evidence.attribution
+    largest = max(saved, key=lambda buffer: evidence.bytes_at_peak([buffer]), default=None)
+    # Its cotangent is as large again.
+    if largest is None or not evidence.is_notable([largest, largest]):
+        return []
 
+    def maker(buffer: Buffer) -> object:
+        return buffer.size_bytes, attribution.source(buffer), op_family(attribution.op_name(buffer))
 
-def _is_one_off(evidence: Evidence, buffer: Buffer, others: list[Buffer]) -> bool:
-    source = evidence.attribution.source
-    has_twin = any(b.size_bytes == buffer.size_bytes and source(b) == source(buffer) for b in others)
-    return not has_twin and not evidence.is_notable(b for b in others if b.start > buffer.start)
+    has_twin = any(maker(other) == maker(largest) for other in saved if other is not largest)
+    later = (b for b in saved if b.start > largest.start and NEARBY * b.size_bytes <= largest.size_bytes)
+    parts = None if has_twin or evidence.is_notable(later) else evidence.parts.around(largest)
+    return parts.buffers if parts and not parts.is_microbatch and evidence.is_notable(parts.buffers) else []
 
 
 def _remedy_for(blocks: Blocks) -> Remedy:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hloscope.causes import levers
-from hloscope.causes.evidence import CHUNKS, Evidence
+from hloscope.causes.evidence import Evidence
+from hloscope.causes.parts import CHUNKS
 from hloscope.causes.record import Cause, Remedy, Suspect, Trial
 from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.memory.flow import Buffer

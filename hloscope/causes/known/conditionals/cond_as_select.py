@@ -38,7 +38,7 @@ def _detect(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
     available = list(free)
     for source, selects in _selects_by_line(evidence).items():
         owners = list({select.owner.name: select.owner for select in selects}.values())
-        in_branches = _called_from(evidence, source, available) or _computed_only_for(evidence, owners)
+        in_branches = _called_from(evidence, source, available) | _computed_only_for(evidence, owners)
         if buffers := [buffer for buffer in available if buffer in in_branches]:
             available = [buffer for buffer in available if buffer not in in_branches]
             yield _suspect(evidence, source, owners, buffers, max(select.examples for select in selects))
@@ -108,7 +108,7 @@ def _decisions(module: Module, select: Instruction) -> int:
 
 
 def _picks_a_branch(evidence: Evidence, module: Module, owner: Instruction, select: Instruction) -> bool:
-    """`jnp.where`, `jnp.take` and `jnp.tril` select too, but only a conditional runs functions of the user's first."""
+    """`jnp.where`, `jnp.take` and `jnp.tril` select too, but only a conditional runs other functions first."""
     schedule = evidence.schedule
     # A batched while loop selects as well, to keep the state of the examples that have finished.
     if select.location in [loop.location for loop in evidence.constructs("while")]:
@@ -124,12 +124,15 @@ def _picks_a_branch(evidence: Evidence, module: Module, owner: Instruction, sele
 def _is_branch_code(stack: list[Frame], caller: list[Frame]) -> bool:
     """Older JAX continues the caller's stack into a branch. Newer JAX starts a branch's stack anew.
 
-    Two ordinary stacks part within one function. A new one parts from its caller's by entering another function.
+    Two ordinary stacks part within one function. A new one parts from its caller's by entering another function. A
+    branch that calls only JAX's own functions has no frame to start with, and takes those around the whole program.
     """
+    if not stack or not caller or (stack[-1].source, stack[-1].column) == (caller[-1].source, caller[-1].column):
+        return False  # one call made both, as the derivative of `abs` does
     for own, other in zip(stack, caller, strict=False):
         if (own.source, own.column) != (other.source, other.column):
             return own.function != other.function
-    return len(stack) > len(caller)
+    return len(stack) != len(caller)
 
 
 def _called_from(evidence: Evidence, source: Source | None, buffers: list[Buffer]) -> set[Buffer]:

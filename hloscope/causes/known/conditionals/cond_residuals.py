@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from hloscope.causes import advice, levers
 from hloscope.causes.constructs import Group, buffers_of, largest_first
-from hloscope.causes.evidence import CHUNKS, Evidence, inventory
+from hloscope.causes.evidence import Evidence, inventory
+from hloscope.causes.parts import CHUNKS
 from hloscope.causes.record import Cause, Remedy, Suspect
 from hloscope.causes.stacked_residuals import Stacked, checkpointed, stacked_residuals
 from hloscope.frameworks.base import JAX, TENSORFLOW, Kind
