@@ -1,7 +1,7 @@
 """Tells a step's weights from its optimizer state and its inputs, by data flow. Names only break ties.
 
 A weight is an argument that the model reads and that has an update or a gradient among the results. Optimizer state is
-read by the update alone.
+read by the update alone. A frozen weight, as under LoRA, has no gradient, and is known by the tree that it lies in.
 """
 
 from __future__ import annotations
@@ -12,21 +12,21 @@ from dataclasses import dataclass, field
 
 from hloscope.attribution.dependence import FROM_BACKWARD, Dependence, bit_of, parameters_in, trace_dependence
 from hloscope.frameworks.base import Framework, Kind
-from hloscope.frameworks.layer_names import role_suggested_by
+from hloscope.frameworks.layer_names import role_suggested_by, tree_name
 from hloscope.model.hlo import Instruction, Module
 from hloscope.model.roles import Role
 
 
 @dataclass(frozen=True)
 class Arguments:
-    """Each mapping is by parameter number."""
+    """This is what is known of a step's arguments. Each mapping's keys are parameter numbers."""
 
     roles: Mapping[int, Role] = field(default_factory=dict)
     names: Mapping[int, str] = field(default_factory=dict)
     first_readers: Mapping[int, str] = field(default_factory=dict)
-    """Op names."""
+    """This names the first op that combines each argument with another argument's values."""
     weight_of_state: Mapping[int, int] = field(default_factory=dict)
-    """The weight that a piece of optimizer state is kept for."""
+    """This gives the weight that each piece of optimizer state is kept for."""
 
 
 def classify_arguments(module: Module, framework: Framework, captured_names: Mapping[int, str]) -> Arguments:
@@ -37,8 +37,9 @@ def classify_arguments(module: Module, framework: Framework, captured_names: Map
     dependence = trace_dependence(module, framework)
     roles = _outside_the_model(parameters, dependence)
     roles |= dict.fromkeys(_trained(parameters, dependence, roles, names), Role.WEIGHTS)
+    frozen = _frozen(parameters, dependence, roles, names)
     for number in parameters.keys() - roles.keys():
-        roles[number] = role_suggested_by(names.get(number, "")) or Role.INPUTS
+        roles[number] = role_suggested_by(names.get(number, "")) or (Role.WEIGHTS if number in frozen else Role.INPUTS)
     return Arguments(roles, names, dependence.first_readers, _weight_of_state(parameters, dependence, roles))
 
 
@@ -62,7 +63,7 @@ def _outside_the_model(parameters: Mapping[int, Instruction], dependence: Depend
 def _trained(
     parameters: Mapping[int, Instruction], dependence: Dependence, known: dict[int, Role], names: dict[int, str]
 ) -> list[int]:
-    """As many arguments of each shape as there are results for, once the optimizer state has had its own."""
+    """Picks as many arguments of each shape as there are results for, once the optimizer state has had its own."""
     spare = Counter(shape.text for shape, bits in dependence.results if bits & FROM_BACKWARD)
     spare.subtract(parameters[number].shape.text for number, role in known.items() if role is Role.OPTIMIZER_STATE)
     trained = []
@@ -74,8 +75,25 @@ def _trained(
     return trained
 
 
+def _frozen(
+    parameters: Mapping[int, Instruction], dependence: Dependence, known: dict[int, Role], names: dict[int, str]
+) -> set[int]:
+    """Finds the arrays that lie in one tree with trained weights, and that the model reads but nothing changes."""
+    trees = {tree_name(names.get(number, "")) for number, role in known.items() if role is Role.WEIGHTS} - {""}
+    changed = Counter[str]()
+    for shape, bits in dependence.results:
+        if not bits & FROM_BACKWARD and bits.bit_count() > 1:
+            changed[shape.text] |= bits
+    return {
+        number
+        for number, parameter in parameters.items()
+        if tree_name(names.get(number, "")) in trees and parameter.shape.dimensions
+        if bit_of(number) & dependence.read_by_model & ~changed[parameter.shape.text]
+    }
+
+
 def _likelihood(number: int, names: dict[int, str]) -> tuple[int, int]:
-    """Likeliest weights first. People pass weights before the batch, and TensorFlow appends its unnamed variables."""
+    """Sorts the likeliest weights first. People pass weights before the batch, and TensorFlow appends its variables."""
     if not names.get(number):
         return 1, -number
     return {Role.WEIGHTS: 0, None: 1}.get(role_suggested_by(names[number]), 2), number
@@ -97,7 +115,7 @@ def _weight_of_state(
 
 
 def _new_weights(dependence: Dependence, state_bits: int) -> dict[str, list[int]]:
-    """By shape, the state that each new weight reads. It reads all its own state, and a new state only a part."""
+    """Gives the state that each new weight reads, by shape. A weight reads all its own, and a new state only a part."""
     read: dict[str, list[int]] = {}
     for shape, bits in dependence.results:
         if bits & FROM_BACKWARD:

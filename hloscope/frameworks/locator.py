@@ -1,4 +1,4 @@
-"""Which line of the user's code an instruction belongs to."""
+"""Finds the line of the user's code that an instruction belongs to."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ _LIBRARY = re.compile(
     r"[/\\](?:site|dist)-packages[/\\]|[/\\]lib[/\\]python\d[.\d]*[/\\]|^<frozen |^<embedded"
     r"|(?:^|[/\\])(?:tensorflow[/\\]python|jax[/\\]_src|keras[/\\]src)[/\\]"
 )
+_FRAMEWORKS = "jax|jaxlib|flax|equinox|haiku|optax|chex|keras|tf_keras|tensorflow|jaxtyping|numpy|absl|wrapt"
+_INSTALLED_MODEL = re.compile(rf"[/\\](?:site|dist)-packages[/\\](?!(?:{_FRAMEWORKS})[/\\])")
 # Whatever called `analyze` made none of the ops. Stored dumps know `runtime` by its earlier name, `capture`.
 _OWN_CALL = re.compile(r"[/\\]hloscope[/\\](?:runtime|capture|api|fixes)[/\\]")
 
@@ -26,7 +28,7 @@ def is_own_call(file: str) -> bool:
 
 
 class Locator:
-    """Source lines of one module's instructions."""
+    """A locator gives the source lines of one module's instructions."""
 
     def __init__(self, module: Module | None, framework: Framework, *, unoptimised: Module | None = None) -> None:
         """In `unoptimised` every forward op still has its name, which is how TensorFlow's gradients get a line."""
@@ -37,7 +39,7 @@ class Locator:
         self._stacks: dict[int, tuple[Frame, ...]] = {}
 
     def stack(self, instruction: Instruction) -> tuple[Frame, ...]:
-        """The user's frames, innermost first."""
+        """Gives the user's frames, innermost first."""
         location = instruction.location
         if not isinstance(location, int):
             source = self.source(instruction)
@@ -60,6 +62,16 @@ class Locator:
             return forward
         return location if location and not is_library(location.file) else None
 
+    def library_source(self, instruction: Instruction) -> Source | None:
+        """Gives the innermost line outside the frameworks, if that lies in an installed library such as keras-hub."""
+        location = instruction.location
+        frame = self._frames.get(location) if isinstance(location, int) else location and Frame(location, "", 0)
+        while frame and is_library(frame.source.file):
+            if _INSTALLED_MODEL.search(frame.source.file) and not is_own_call(frame.source.file):
+                return frame.source
+            frame = self._frames.get(frame.parent)
+        return None
+
     def _forward_source(self, op_name: str) -> Source | None:
         name = self._framework.forward_op_of(op_name)
         if name is None:
@@ -70,7 +82,7 @@ class Locator:
 
     @cached_property
     def _by_name(self) -> dict[str, Source]:
-        """Lines of the forward ops, and of each scope's last op."""
+        """Gives the lines of the forward ops, and of each scope's last op, by name."""
         ops: dict[str, Source] = {}
         scopes: dict[str, Source] = {}
         for instruction in self._named_in.instructions() if self._named_in else ():

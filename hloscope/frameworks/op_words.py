@@ -1,10 +1,11 @@
-"""The words in op names that a framework wrote, not its user. They reveal nothing private, and the causes read them."""
+"""A framework wrote these words in op names, not its user. They reveal nothing private, and the causes read them."""
 
 from __future__ import annotations
 
 import re
 
 from hloscope.frameworks.base import JAX, TENSORFLOW
+from hloscope.frameworks.names import CHUNK_LOOP
 
 _WORDS = (
     # The frameworks' markers.
@@ -22,7 +23,7 @@ _WORDS = (
     "MatMul matmul Max Maximum MaxPool Mean Minimum Mul Neg Pow Relu ReluGrad Reshape SelectV2 Sigmoid Sin Softmax Sub "
     "Sum Tanh TanhGrad TensorListPopBack TensorListPushBack TensorListSetItem TensorListGetItem Where strided_slice"
 )
-_OP_WORDS = frozenset(_WORDS.split())
+_OP_WORDS = frozenset([*_WORDS.split(), CHUNK_LOOP])
 _BRANCH = re.compile(r"branch_\d{1,3}_fun")
 # dense_1_grad_2: TensorFlow adds counters, and a mark for the gradient.
 _SUFFIXES = re.compile(r"(.+?)((?:_\d{1,3})?(?:_grad(?:_\d{1,3})?)?)", re.S)
@@ -30,7 +31,7 @@ _MODULE_NAMES = {JAX: "jit_{}", TENSORFLOW: "a_inference_{}_0__.1"}
 
 
 def users_part(word: str) -> tuple[str, str]:
-    """One scope or op of an op name, as what the user chose and what the framework added. Either may be empty."""
+    """Splits one scope or op into what the user chose and what the framework added. Either may be empty."""
     found = _SUFFIXES.fullmatch(word)
     if found is None or word in _OP_WORDS or found[1] in _OP_WORDS or _BRANCH.fullmatch(word):
         return "", word
@@ -38,5 +39,5 @@ def users_part(word: str) -> tuple[str, str]:
 
 
 def module_name_for(function: str, framework: str | None) -> str:
-    """What the framework would call the module of a function of this name."""
+    """Gives the name that the framework would give the module of this function."""
     return _MODULE_NAMES.get(framework or "", "{}").format(function)
