@@ -86,5 +86,6 @@ _ENDINGS = {
     "product": ("ficb", lambda p, axis, w: lax.dot_general(p, w, (((axis,), (0,)), ((), ())))),
     "product of both": ("fic", lambda p, axis, w: lax.dot_general(p, p[:, :3], (((0,), (0,)), ((), ())))),
     "segments": ("ic", lambda p, axis, w: jax.ops.segment_sum(p, jnp.arange(len(p)) % 3, 3)),
+    "picked": ("ficb", lambda p, axis, w: jnp.take_along_axis(p, jnp.arange(len(p))[:, None] * 7 % 30, 1)),
     "top": ("f", lambda p, axis, w: lax.top_k(p.astype("float32"), 2)[0]),
 }

@@ -21,6 +21,7 @@ from hloscope.fixes.jax.parts.regions import ChunkRegion  # noqa: E402
 from hloscope.fixes.jax.parts.without_rule import REASONS  # noqa: E402
 
 X = np.random.default_rng(0).standard_normal((5, 4, 4)).astype("float32")
+OUTSIDE = np.array([3, -9, 0, 7, 3])
 
 
 def keys(implementation="threefry2x32"):
@@ -82,6 +83,10 @@ CASES = {
     "reduce": lambda x: lax.reduce((x, x + 1), (0.0, 1.0), lambda a, b: (a[0] + b[0], a[1] * b[1]), (1,)),
     "reduce_window": lambda x: lax.reduce_window(x, 1.0, lax.mul, (1, 2, 2), (1, 1, 1), "VALID"),
     "approx_top_k": lambda x: lax.approx_max_k(x, 2),
+    "gather, out of bounds": lambda x: x.at[OUTSIDE, :, OUTSIDE].get(mode="fill", fill_value=7),
+    "gather, clipped": lambda x: x.astype("float16").at[OUTSIDE].get(mode="clip"),
+    "scatter-add, out of bounds": lambda x: x.at[OUTSIDE, 1].add(x[:, 0]),
+    "cond, for a diagonal": lambda x: jnp.diagonal(x[0]),
     "scatter-max": lambda x: x.at[:, jnp.array([2, 0, 2])].max(x[:, :3]),
     "random_seed": lambda x: jax.vmap(jax.random.key)(jnp.arange(5)),
     "random_gamma": lambda x: jax.vmap(jax.random.gamma)(keys(), 1 + x[:, 0] ** 2),
@@ -110,7 +115,7 @@ def test_parts_make_the_whole(name):
         is_named = op.name == name.partition(",")[0]
         for axis in axes_of(op) if is_named or op.name.startswith("random") else ():
             pieces = most_parts(op, axis)
-            for groups in (1, 2) if pieces % 4 == 0 and "carry" not in axis.outputs else (1,):
+            for groups in (1, 2) if pieces % 4 == 0 and not axis.needs_neighbours else (1,):
                 looped = in_chunks(ChunkRegion(block, {op: axis}, frozenset(), groups, pieces // groups), 2)
                 for found, whole in zip(evaluated(lambda x: run(looped, x), X), wanted, strict=True):  # noqa: B023
                     np.testing.assert_allclose(plain(found), plain(whole), atol=1e-4, rtol=1e-4)

@@ -146,6 +146,17 @@ def test_what_remains_has_its_reason_and_the_batch_that_would_fit():
     assert "needs a statistic of the whole axis" in normalised
 
 
+def test_shifted_logits_of_one_sequence_run_in_parts_of_the_vocabulary():
+    def loss(table, hidden, tokens):
+        logits = (hidden @ table.T)[:, :-1].reshape(-1, len(table))
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[0, 1:, None], 1).mean()
+
+    with hloscope.target("h100"):
+        shapes = f32(32768, 64), f32(1, 8192, 64), jax.ShapeDtypeStruct((1, 8192), "int32")
+        shrunk = hloscope.shrink(jax.grad(loss, (0, 1)), *shapes, budget="256MiB")
+    assert shrunk.fits and shrunk.before.allocated_bytes > 8 * shrunk.budget_bytes, str(shrunk)
+
+
 def test_a_sharded_batch_runs_in_parts_without_moving_data():
     with hloscope.target("h100x4") as devices:
         mesh, (step, ws, x) = jax.sharding.Mesh(devices, "data"), wide_batch(False)

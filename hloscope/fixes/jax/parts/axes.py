@@ -21,6 +21,13 @@ class Axis(NamedTuple):
     """The number of parts must divide this, beside each value's length. Every number divides 0."""
     inside: Mapping[Op, Axis] = {}
     """For a loop or a conditional, this holds the same index in the ops that have it."""
+    is_indexed: bool = False
+    """True for the axis of a gather's or a scatter's operand that its indices point into."""
+
+    @property
+    def needs_neighbours(self) -> bool:
+        """Says whether a part must be one unbroken stretch of the axis, which rules out a group for each device."""
+        return self.is_indexed or "carry" in self.outputs or any(each.needs_neighbours for each in self.inside.values())
 
 
 ELEMENTWISE = frozenset(
@@ -63,7 +70,9 @@ _ON_WINDOWS = """
 
 def axes_of_primitive(op: Primitive) -> list[Axis]:
     rule = None if op.has_effects else RULES.get(op.name)
-    return [Axis(_plain(axis.inputs), _plain(axis.outputs), axis.pieces) for axis in rule(op)] if rule else []
+    return (
+        [axis._replace(inputs=_plain(axis.inputs), outputs=_plain(axis.outputs)) for axis in rule(op)] if rule else []
+    )
 
 
 def _plain(slots: tuple[Slot, ...]) -> tuple[Slot, ...]:
@@ -218,12 +227,21 @@ def _convolution(op: Primitive) -> Iterator[Axis]:
         yield Axis((None, right[0]), (result[1],))
 
 
+def _has_plain_indices(op: Primitive) -> bool:
+    """Indices are shifted in a signed type, and what is gathered must be a number that can be summed."""
+    is_signed = op.inputs[1].aval.dtype.kind == "i" or op.inputs[1].aval.dtype.itemsize < 4
+    return is_signed and not str(op.inputs[0].aval.dtype).startswith("key")
+
+
 def _gather(op: Primitive) -> Iterator[Axis]:
     numbers, operand = op.params["dimension_numbers"], op.inputs[0]
     batching = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True))
     batch = [at for at in _rank(op) if at not in numbers.offset_dims]
     for position, at in enumerate(batch):
         yield Axis((batching.get(position), position), (at,))
+    if _has_plain_indices(op):
+        indexed = (at for at in numbers.start_index_map if op.params["slice_sizes"][at] == 1)
+        yield from (Axis((at, None), ("add",), is_indexed=True) for at in indexed)
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     windows = [at for at in range(len(operand.shape)) if at not in dropped]
     for position, at in zip(windows, numbers.offset_dims, strict=True):
@@ -239,6 +257,9 @@ def _scatter(op: Primitive) -> Iterator[Axis]:
     if op.name == "scatter-add":
         free = (at for at in range(len(batch)) if at not in numbers.scatter_indices_batching_dims)
         yield from (Axis(("add", at, batch[at]), ("add",)) for at in free)
+    if _has_plain_indices(op) and op.params["mode"].name != "CLIP":
+        indexed = (at for at in numbers.scatter_dims_to_operand_dims if at in numbers.inserted_window_dims)
+        yield from (Axis((at, None, None), (at,), is_indexed=True) for at in indexed)
     dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     for at, position in zip((at for at in _rank(op) if at not in dropped), numbers.update_window_dims, strict=True):
         if at not in numbers.scatter_dims_to_operand_dims and operand.shape[at] == updates.shape[position]:

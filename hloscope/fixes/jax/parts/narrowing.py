@@ -14,6 +14,7 @@ from jax import lax
 from hloscope.fixes.jax.ir.program import Block, Function, Mapped, Op, Primitive, Scan, Site, Slot, Split, Value, While
 from hloscope.fixes.jax.ir.running import as_type, summing_type, take
 from hloscope.fixes.jax.parts.axes import ON_KEYS, Axis
+from hloscope.fixes.jax.parts.indexed import on_indexed_part
 from hloscope.fixes.jax.parts.nested_axes import ports
 
 _SIZES = ("shape", "new_sizes", "limit_indices")
@@ -52,7 +53,10 @@ class Narrower:
         outputs = tuple(map(self.shaped, op.outputs, axis.outputs))
         self.known.update(zip(zip(op.outputs, axis.outputs, strict=True), outputs, strict=True))
         part = replace(op, inputs=inputs, outputs=outputs)
-        if isinstance(part, Primitive):
+        if isinstance(op, Primitive) and axis.is_indexed:
+            function = functools.partial(on_indexed_part, op, int(axis.inputs[0] or 0), self.split)
+            part = Function((self.start, *inputs), outputs, op.site, op.name, function)
+        elif isinstance(part, Primitive):
             part = self._with_own_sizes(part, op, axis)
         elif isinstance(part, Scan) and not axis.inside and not self._passes_axis_inside(op, axis):
             part = replace(part, length=self.split.part_of(part.length))

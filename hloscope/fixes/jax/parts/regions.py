@@ -98,7 +98,7 @@ def region_around(block: Block, seed: Value, position: int, reach: int, devices:
     for value, at in queue:
         for op in block.touching(value):
             axis = axis_through(op, value, at) if op in allowed and op not in axes else None
-            if axis is None or (devices > 1 and "carry" in axis.outputs):
+            if axis is None or (devices > 1 and axis.needs_neighbours):
                 continue
             fewer = math.gcd(pieces, most_parts(op, axis))
             if fewer > math.gcd(fewer, devices):
