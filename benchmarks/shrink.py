@@ -1,4 +1,4 @@
-"""Measures `shrink` on a real GPU, beside the plain program, a remedy written by hand, and a checkpoint policy.
+"""Measures `shrink` on a real GPU, beside the plain program and a remedy written by hand.
 
 usage: python benchmarks/shrink.py FILE.py:CASE...      a table, with the medians below it
        python benchmarks/shrink.py --out-of-memory      a step that fails, and runs after shrink
@@ -7,21 +7,19 @@ A case is a function of `fixed`, which says whether to apply the reference remed
 arguments, and options for `jax.jit`. Leave the allocator at its default: `cuda_async` puts allocation into the timing.
 """
 
-import contextlib
 import importlib
 import statistics
 import sys
 import time
 from pathlib import Path
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 
 import hloscope
 
-BUDGET = 1.25  # of the reference remedy's bytes
-CALLS = 15
+BUDGET = 1.1  # of the reference remedy's bytes
+CALLS = 7
 
 
 def filled(shapes):
@@ -48,20 +46,6 @@ def measure(function, options, args):
     return (allocated - sizes.alias_size_in_bytes) / 2**20, 1000 * statistics.median(times)
 
 
-@contextlib.contextmanager
-def saving_only_dots():
-    """Puts the checkpoint around whatever a step differentiates."""
-
-    def around(differentiate):
-        policy = jax.checkpoint_policies.dots_saveable
-        return lambda function, *rest, **options: differentiate(
-            jax.checkpoint(function, policy=policy), *rest, **options
-        )
-
-    with mock.patch.multiple(jax, grad=around(jax.grad), value_and_grad=around(jax.value_and_grad)):
-        yield
-
-
 def compare(case):
     step, shapes, options = case(False)
     args = filled(shapes)
@@ -73,16 +57,12 @@ def compare(case):
     search = (
         f"{time.perf_counter() - began:.0f} s, {len(frontier)} | {frontier.added_work[frontier.chosen].item():+.0%}"
     )
-    with saving_only_dots():
-        dots = measure(case(False)[0], options, args)
-    return [measure(step, options, args), reference, dots, measure(shrunk.function, shrunk.jit_options, args)], search
+    return [measure(step, options, args), reference, measure(shrunk.function, shrunk.jit_options, args)], search
 
 
 def table(names):
     print(
-        "| Program | Plain | Reference remedy | `dots_saveable` | `shrink` | Search, compilations | Estimated work |\n"
-        + "|---" * 7
-        + "|"
+        "| Program | Plain | Reference remedy | `shrink` | Search, compilations | Estimated work |\n" + "|---" * 6 + "|"
     )
     ratios = []
     for name in names:
@@ -90,7 +70,7 @@ def table(names):
         sys.path.insert(0, str(Path(file).parent))
         results, search = compare(getattr(importlib.import_module(Path(file).stem), case))
         print(f"| `{case}` |", " | ".join(f"{mib:,.0f}, {ms:.1f}" for mib, ms in results), f"| {search} |", flush=True)
-        plain, reference, _, shrunk = results
+        plain, reference, shrunk = results
         ratios.append((plain[0] / shrunk[0], shrunk[1] / plain[1], shrunk[1] / reference[1]))
     memory, against_plain, against_reference = zip(*ratios, strict=True)
     print(
