@@ -135,6 +135,7 @@ main(["explain", sys.argv[1], "--json"])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs Linux and two cores")
 @pytest.mark.parametrize(("beside", "forks"), [("nothing", 1), ("jax", 0)])
 def test_a_second_process_changes_no_figure_and_is_not_forked_beside_native_threads(beside, forks):

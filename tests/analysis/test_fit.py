@@ -65,6 +65,7 @@ def shapes(batch):
     return [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((64, 2048), (2048, 64), (batch, 64))]
 
 
+@pytest.mark.slow
 def test_largest_batch_from_dumps_and_by_compiling_agree_with_the_compiler():
     budget = hloscope.analyze(preconditioned, *shapes(20_000)).allocated_bytes
     dumps = [hloscope.analyze(preconditioned, *shapes(batch)) for batch in (200, 400)]

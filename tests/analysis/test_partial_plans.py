@@ -45,6 +45,7 @@ def compared(cli, tmp_path, script):
     return json.loads(result.out)
 
 
+@pytest.mark.slow
 def test_a_cluster_is_not_compared_with_the_whole_step(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("TF_XLA_FLAGS", "--tf_xla_cpu_global_jit")
     data = compared(cli, tmp_path, CLUSTERED)
@@ -56,6 +57,7 @@ def test_a_cluster_is_not_compared_with_the_whole_step(cli, tmp_path, monkeypatc
     assert hloscope.fit(data["path"], budget="80GiB").fits is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "step, note, held, replicas",
     [("lambda x: step(x)", "the plan is one replica's", 1, 4), ("step", "the plan holds all 4 replicas", 4, 1)],

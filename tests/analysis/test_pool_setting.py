@@ -90,6 +90,7 @@ def test_a_dump_is_planned_with_the_pool_of_its_own_process(version, settings, g
     }
 
 
+@pytest.mark.slow
 def test_a_setting_that_the_script_makes_is_recorded_and_advice_keeps_its_name(cli, tmp_path):
     script = f"import os, jax; os.environ['{OLD}'] = '0.9'; jax.jit(lambda x: x @ x + 1)(jax.numpy.ones((8, 8)))"
     assert cli("run", "-o", tmp_path, "--", sys.executable, "-c", script).status == 0

@@ -25,6 +25,7 @@ def different_modules(folder, count):
     return folder
 
 
+@pytest.mark.slow
 def test_scan_agrees_with_explain():
     frame = hloscope.scan(SAMPLES)
     assert len(frame) >= len(EXPECTED)
@@ -72,6 +73,7 @@ def test_outputs_keep_names_as_text(cli, copy_of, tmp_path):
     assert (tmp_path / "s_reports" / "1.html").exists()
 
 
+@pytest.mark.slow
 def test_recompiled_functions_are_reported_and_bucketing_mends_it(cli, tmp_path):
     import jax
     import numpy
@@ -122,6 +124,7 @@ with cluster, Client(cluster) as client:
 """
 
 
+@pytest.mark.slow
 def test_dask_cluster_with_a_worker_killed_on_the_way(tmp_path):
     (tmp_path / "dumps").mkdir()
     archive = shutil.make_archive(tmp_path / "packed", "zip", different_modules(tmp_path / "dumps", 300))
@@ -141,6 +144,7 @@ def test_dask_cluster_with_a_worker_killed_on_the_way(tmp_path):
     ] * 300
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_a_scheduler_without_workers_is_not_waited_for_in_silence(cli, monkeypatch):
     from distributed import LocalCluster

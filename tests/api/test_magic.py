@@ -44,6 +44,7 @@ def test_a_cell_that_fails_is_explained_by_its_largest_module(explain):
     assert explain(SAMPLER + "scaled = draws * 2\n1 / 0").module == "jit_multiply"
 
 
+@pytest.mark.slow
 def test_capture_and_run_choose_as_the_magic_does(tmp_path):
     code = SAMPLER + "scaled = draws * 2"
     with hloscope.capture(tmp_path / "captured") as captured:

@@ -13,6 +13,7 @@ nbformat.write(book, sys.argv[2])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
 def test_notebook_runs_and_shows_rich_results(path, tmp_path):
     book = nbformat.read(path, 4)

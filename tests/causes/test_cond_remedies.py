@@ -64,6 +64,7 @@ def conditionals_in_a_conditional(wrap):
     return hloscope.analyze(jax.grad(loss), f32(WIDTH, 4 * WIDTH), X, KEEP)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [experts_in_a_scan, conditionals_in_a_conditional])
 def test_residuals_of_an_enclosed_conditional(program):
     after = program(jax.checkpoint)
@@ -71,6 +72,7 @@ def test_residuals_of_an_enclosed_conditional(program):
     assert not any("inside a loop" in finding.summary for finding in after.findings)
 
 
+@pytest.mark.slow
 def test_linen():
     nn = pytest.importorskip("flax.linen")
 
@@ -94,6 +96,7 @@ def test_linen():
     check(analyze(as_is), analyze(nn.remat), "cond_residuals", "nn.cond(pred, nn.remat(heavy), light, self")
 
 
+@pytest.mark.slow
 def test_nnx():
     nnx = pytest.importorskip("flax.nnx")
     rngs = nnx.Rngs(0)
@@ -110,6 +113,7 @@ def test_nnx():
     check(analyze(as_is), analyze(nnx.remat), "cond_residuals", "nnx.cond(pred, nnx.remat(heavy), light, module")
 
 
+@pytest.mark.slow
 def test_equinox():
     eqx = pytest.importorskip("equinox")
     model = eqx.nn.MLP(WIDTH, WIDTH, 4 * WIDTH, 1, jax.nn.gelu, key=jax.random.key(0))
@@ -140,6 +144,7 @@ def training(optax, optimizer):
     return hloscope.analyze(jax.jit(step, donate_argnums=(0, 1)), ws, jax.eval_shape(optimizer.init, ws), f32(8, 256))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="frames have no qualified names")
 def test_optax_options():
     optax = pytest.importorskip("optax")
@@ -181,6 +186,7 @@ for optimizer in (adam(), optimizers.LossScaleOptimizer(adam()), adam(gradient_a
 """
 
 
+@pytest.mark.slow
 def test_keras_on_jax(tmp_path):
     (script := tmp_path / "model.py").write_text(KERAS)
     environment = os.environ | {"KERAS_BACKEND": "jax"}

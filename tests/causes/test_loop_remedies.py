@@ -111,6 +111,7 @@ def trajectory(fixed):
     return lambda x: lax.scan(lambda h, _: (jnp.sin(h), None if fixed else h), x, None, length=32), f32(4096)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "cause", "words"),
     [

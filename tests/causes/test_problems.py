@@ -41,6 +41,7 @@ def on_fewer_rows(fn, args):
     return results(fn, [arg[: max(2, len(arg) // 64)] for arg in args])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", examples(), ids=str)
 def test_fix_lowers_the_bytes_and_keeps_the_results(example):
     if example.needs == "up to 0.11" and jax.__version_info__ >= (0, 12):
@@ -82,6 +83,7 @@ def tf_gradient(loss, weight):
     return tf.function(step, jit_compile=True, autograph=False)
 
 
+@pytest.mark.slow
 def test_tensorflow_training_loop_with_a_checkpointed_body_and_stateless_dropout():
     weights, x = tf.Variable(tf.random.stateless_normal([12, 64, 64], [1, 2]) / 8), tf.ones([4096, 64])
 

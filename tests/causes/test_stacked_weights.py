@@ -18,6 +18,7 @@ def keras_gradient(layer):
     return step
 
 
+@pytest.mark.slow
 def test_a_keras_layer_that_reads_its_weights_once_stacks_none_and_still_draws_new_masks():
     x, lstm = tf.ones((12, 50, 32)), keras.layers.LSTM(64, dropout=0.2, seed=0, name="reader")
     lstm.build(x.shape)

@@ -117,6 +117,7 @@ jax.jit(jax.grad(lambda ws, x: net(ws, x).sum()))([jnp.ones((64, 64))] * 8, jnp.
 """
 
 
+@pytest.mark.slow
 def test_the_loop_is_remembered_and_without_it_the_advice_allows_for_one(cli, tmp_path):
     script, dump = tmp_path / "train.py", tmp_path / "dump"
     script.write_text(SCRIPT)
@@ -203,6 +204,7 @@ print(*set(analysis.buffers.layer), *(name for finding in analysis.findings for 
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opened", ["once", "twice"])
 def test_keras_layers_have_their_own_names(monkeypatch, opened):
     pytest.importorskip("tensorflow")

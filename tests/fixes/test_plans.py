@@ -46,6 +46,7 @@ def program(tmp_path, text=PROGRAM):
     return names["step"], *names["args"]
 
 
+@pytest.mark.slow
 def test_the_stored_plan_applies_without_a_search_after_lines_have_moved(tmp_path, monkeypatch):
     monkeypatch.setattr("hloscope.fixes.jax.problem.Proposals", None)
     step, ws, x = program(tmp_path, "# A new comment.\n\n" + PROGRAM.replace("def loss", "OTHER = 1\n\n\ndef loss"))

@@ -173,6 +173,7 @@ def test_the_plot_has_each_candidate_and_the_budget(replay):
     assert "estimated for" in axes.get_xlabel() and list(axes.lines[-1].get_ydata()) == [1024, 1024]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(CHROMIUM is None, reason="no Chromium on PATH")
 def test_the_report_fits_a_phone_and_keeps_text_as_text(replay, tmp_path):
     code = f"{MARKUP}\n    {'x' * 300}"

@@ -49,6 +49,7 @@ def test_figures_stay_within_their_bounds(analyse, seed):
         assert 0 <= (finding.excess_bytes or 0) <= finding.bytes
 
 
+@pytest.mark.slow
 @each_program
 def test_renaming_changes_no_cause_and_no_figure(analyse, seed):
     names = Names(*(WORDS[(seed + 3 * place) % len(WORDS)] for place in range(len(Names._fields))))

@@ -30,6 +30,7 @@ def as_tuple(parts):
     return f"({printed})", f"({', '.join(part[1] for part in parts)})", sum(part[2] for part in parts)
 
 
+@pytest.mark.slow
 @given(st.recursive(array_shapes(), lambda inner: st.lists(inner, max_size=7).map(as_tuple)))
 def test_any_printed_shape_gives_its_size_and_text(case):
     printed, bare, size_bytes = case

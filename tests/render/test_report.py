@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 from browser import opened
 from playwright.sync_api import expect
 from samples import SAMPLES, file_of, make_hostile, replace_in
@@ -13,6 +14,7 @@ from samples import SAMPLES, file_of, make_hostile, replace_in
 import hloscope
 
 
+@pytest.mark.slow
 def test_views_are_linked(visit, cli, tmp_path):
     assert cli("report", SAMPLES / "gpu_cond_residuals", "-o", tmp_path / "r.html").status == 0
     analysis = hloscope.load(SAMPLES / "gpu_cond_residuals")

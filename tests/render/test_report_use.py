@@ -45,6 +45,7 @@ def press(page, *keys):
         page.keyboard.press(key)
 
 
+@pytest.mark.slow
 def test_tab_reaches_every_control_and_arrows_every_row(visit, report):
     page = visit(report)
     page.evaluate("window.visited = []; addEventListener('focusin', (event) => visited.push(event.target))")
@@ -121,6 +122,7 @@ def test_fingers_zoom_the_timeline_and_scroll_over_the_diagram(visit, report):
     page.wait_for_function("() => document.getElementById('diagram').getBoundingClientRect().top > 100")
 
 
+@pytest.mark.slow
 def test_every_page_fits_every_width(visit, cli, report, tmp_path):
     pair = SAMPLES / "gpu_cond_residuals", SAMPLES / "gpu_cond_residuals_fixed"
     cli("diff", *pair, "-o", tmp_path / "d.html")

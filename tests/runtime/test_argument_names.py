@@ -82,6 +82,7 @@ else:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["jax", "tensorflow"])
 def test_keras_variables(tmp_path, backend):
     """On JAX through `analyze`, and on TensorFlow through `run`."""

@@ -25,6 +25,7 @@ def process():
         yield process
 
 
+@pytest.mark.slow
 def test_hlo_text_compiles_after_bad_text_and_takes_options(process, tmp_path):
     with pytest.raises(hloscope.HloscopeError, match=r"(?i)error"):
         compile(HloSubject("HloModule m\nENTRY e { nonsense", process), into=str(tmp_path))
@@ -34,6 +35,7 @@ def test_hlo_text_compiles_after_bad_text_and_takes_options(process, tmp_path):
     assert hloscope.load(compiled.directory).allocated_by_kind["output"] == 4096
 
 
+@pytest.mark.slow
 def test_a_crash_of_the_compiler_is_an_error_and_the_next_compilation_works(process, tmp_path):
     process.start()
     process._child.send_signal(signal.SIGSTOP)
@@ -43,6 +45,7 @@ def test_a_crash_of_the_compiler_is_an_error_and_the_next_compilation_works(proc
     assert hloscope.load(compile(HloSubject(CHAIN, process), into=str(tmp_path)).directory).backend == "cpu"
 
 
+@pytest.mark.slow
 def test_a_child_that_ended_while_idle_is_replaced(process, tmp_path):
     process.start()
     process._child.send_signal(signal.SIGINT)

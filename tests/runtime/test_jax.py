@@ -90,6 +90,7 @@ def test_jit_options_and_lowered_functions_are_respected():
     assert hloscope.analyze(jitted.lower(f32(1024), power=3)).allocated_by_kind["argument"] == 4096
 
 
+@pytest.mark.slow
 def test_persistent_cache_does_not_hide_the_plan(tmp_path):
     script = (
         "import jax, hloscope\nf = lambda x: x @ x\nx = jax.numpy.ones((8, 8))\njax.jit(f)(x)\n"
@@ -152,6 +153,7 @@ def test_missing_framework_names_its_install_command(monkeypatch):
         hloscope.analyze(lambda x: x, 1.0)
 
 
+@pytest.mark.slow
 def test_keras_on_jax_matches_fit_and_is_left_alone(tmp_path):
     script = f"""
 import keras, numpy, hloscope

@@ -40,6 +40,7 @@ def test_plain_functions_and_models_go_through_filter_jit():
     assert needs(abstract, x[0]) == own_figure(eqx.filter_jit(model).lower(x[0]))
 
 
+@pytest.mark.slow
 def test_trials_compare_and_fit_take_equinox():
     model, x = mlp(), jnp.ones(X.shape)
     donating = eqx.filter_jit(descend, donate="all")

@@ -76,6 +76,7 @@ def test_the_options_of_nnx_jit_survive_a_partial(state):
     assert needs(functools.partial(jitted, *state, 256), X) == own_figure(jitted.lower(*state, 256, X))
 
 
+@pytest.mark.slow
 def test_trials_donate_nnx_state_and_keep_the_update(state, right):
     actual = hloscope.trials(step, *state, X).set_index("trial").actual_bytes
     assert actual["as it is"] == right
@@ -83,6 +84,7 @@ def test_trials_donate_nnx_state_and_keep_the_update(state, right):
     assert needs(step, *state, X) == right
 
 
+@pytest.mark.slow
 def test_nnx_state_is_left_alone(state):
     def values():
         leaves = jax.tree.leaves(nnx.state(state))

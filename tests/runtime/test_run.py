@@ -33,6 +33,7 @@ sys.exit(3)
 """
 
 
+@pytest.mark.slow
 def test_jax_script_is_dumped_measured_and_explained_the_same_elsewhere(cli, tmp_path):
     script, dump = tmp_path / "train.py", tmp_path / 'my "dump" dir'
     script.write_text(CONDITIONAL)
@@ -58,6 +59,7 @@ def test_jax_script_is_dumped_measured_and_explained_the_same_elsewhere(cli, tmp
         assert analysis.eager.kind == "estimated" and message in " ".join(analysis.notes)
 
 
+@pytest.mark.slow
 def test_processes_and_runs_keep_their_own_modules_despite_a_cache(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
@@ -74,6 +76,7 @@ def test_processes_and_runs_keep_their_own_modules_despite_a_cache(cli, tmp_path
     assert len(json.loads((tmp_path / "d" / "hloscope.json").read_text())["runs"]) == 2
 
 
+@pytest.mark.slow
 def test_tensorflow_gets_the_users_line_and_measured_peaks(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("TF_CPU_ALLOCATOR_USE_BFC", "true")  # the script prints its own peak
     command = (sys.executable, SAMPLES / "tf_cases.py", "cond_residuals", "jit")
@@ -84,6 +87,7 @@ def test_tensorflow_gets_the_users_line_and_measured_peaks(cli, tmp_path, monkey
     assert 9 * MIB < data["graph_mode_bytes"] < data["allocated_bytes"]
 
 
+@pytest.mark.slow
 def test_memory_limit_reproduces_a_failure(cli, tmp_path):
     command = (sys.executable, SAMPLES / "tf_cases.py", "cond_residuals", "jit")
     result = cli("run", "-o", tmp_path, "--memory-limit", "128MiB", "--", *command)
@@ -135,6 +139,7 @@ def test_a_hang_up_under_nohup_interrupts_nothing():
     assert (outcome.status, outcome.was_interrupted) == (0, False)
 
 
+@pytest.mark.slow
 def test_printed_settings_work_in_a_shell_and_keep_the_users_hook(cli, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("print('own hook')")
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
@@ -172,6 +177,7 @@ jax.jit(lambda x: jax.numpy.sin(x @ x.T))(jax.numpy.ones((2048, 8)))
 """
 
 
+@pytest.mark.slow
 def test_neither_the_scripts_cache_nor_limiting_flags_empty_the_dump(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text(CACHED)
@@ -200,6 +206,7 @@ def test_memory_limit_leaves_one_fraction_set(card_of_8_gib, users, expected):
     assert {name: result[name] for name in (FRACTION, OLD_FRACTION) if result.get(name)} == {expected: "0.250000"}
 
 
+@pytest.mark.slow
 def test_memory_limit_overrules_a_fraction_that_the_script_sets(card_of_8_gib, tmp_path):
     script = (
         f"import os, jax; os.environ['{OLD_FRACTION}'] = '0.9'; from jax._src.lib import xla_client; "

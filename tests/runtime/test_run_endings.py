@@ -20,12 +20,14 @@ def run(cli, tmp_path, script, *options):
     return cli("run", "-o", tmp_path / "dump", *options, "--", sys.executable, tmp_path / "train.py")
 
 
+@pytest.mark.slow
 def test_a_small_program_that_finished_is_healthy(cli, tmp_path):
     assert "looks healthy" in run(cli, tmp_path, PROGRAM).flat
     assert hloscope.load(tmp_path / "dump").verdict == "not_inflated"
     assert hloscope.fit(tmp_path / "dump", budget="1GiB").fits is True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "script, words",
     [
@@ -49,6 +51,7 @@ def test_no_output_clears_a_run_that_may_have_missed_its_step(cli, tmp_path, scr
     assert words in cli("diff", tmp_path / "copy", dump).flat
 
 
+@pytest.mark.slow
 def test_a_run_that_was_killed_together_with_hloscope_is_not_cleared(tmp_path):
     command = [sys.executable, "-m", "hloscope", "run", "-o", tmp_path, "--", sys.executable, "-c"]
     script = PROGRAM + "print('compiled', flush=True)\ninput()"
@@ -96,6 +99,7 @@ model.fit(x, x, batch_size=4, verbose=0, callbacks=[told])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "script",
     [JAX_LOOP.format(""), JAX_LOOP.format(".lower(w).compile()"), KERAS_LOOP],
@@ -110,10 +114,12 @@ def test_steps_ends_the_command_after_so_many_training_steps(cli, tmp_path, monk
     assert "after 3 training steps" in result.err
 
 
+@pytest.mark.slow
 def test_steps_says_so_if_it_ended_nothing(cli, tmp_path):
     assert "ran to its end" in run(cli, tmp_path, PROGRAM, "--steps", "1").err
 
 
+@pytest.mark.slow
 def test_steps_holds_under_a_target(cli, tmp_path):
     pytest.importorskip("jax_plugins.xla_cuda13")
     result = run(cli, tmp_path, JAX_LOOP.format(""), "--target", "l4", "--steps", "1")

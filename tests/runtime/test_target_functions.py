@@ -190,6 +190,7 @@ print(analysis.target, analysis.backend, analysis.framework)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["tensorflow", "jax"])
 def test_a_keras_model_is_planned_and_tensorflow_needs_no_jax_in_its_process(backend):
     if not (find_spec("keras") and find_spec(backend)):

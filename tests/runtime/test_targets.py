@@ -78,6 +78,7 @@ def plan(tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 def test_a_tensorflow_dump_keeps_its_own_side_of_the_story(plan):
     original = explain_path(SAMPLES / "tf_cond_residuals")
     files, planned = plan(SAMPLES / "tf_cond_residuals")
@@ -118,6 +119,7 @@ def test_the_original_gpus_reading_is_dropped(plan):
     assert read_record(files.directory) == Record(function="step", limit_bytes=H200.pool_bytes, target="h200")
 
 
+@pytest.mark.slow
 def test_a_sharded_dump_has_the_total_that_xla_gives_its_function(plan, cli, tmp_path):
     environment = {**os.environ, "XLA_FLAGS": "--xla_force_host_platform_device_count=8"}
     total = subprocess.check_output([sys.executable, "-c", SHARDED, tmp_path], env=environment, text=True)

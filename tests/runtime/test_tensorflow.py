@@ -53,6 +53,7 @@ def test_nested_specs_and_an_already_traced_function_get_source_lines():
     assert calls.numpy() == 1
 
 
+@pytest.mark.slow
 def test_compare_measures_and_puts_variables_back():
     step, calls = make_step()
     analysis = hloscope.compare(step, {"x": tf.ones([4096, 64])}, tf.constant(False), steps=2)
@@ -62,6 +63,7 @@ def test_compare_measures_and_puts_variables_back():
     assert analysis.graph_mode_bytes or "TF_CPU_ALLOCATOR_USE_BFC" in " ".join(analysis.notes)
 
 
+@pytest.mark.slow
 def test_keras_step_matches_fit_and_leaves_the_model_alone(tmp_path):
     layers = [keras.layers.Dense(256, "gelu"), keras.layers.BatchNormalization(), keras.layers.Dense(1)]
     model = keras.Sequential([keras.Input((32,)), *layers])

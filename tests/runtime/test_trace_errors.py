@@ -26,6 +26,7 @@ for x, y in (((5, 8), (5, 4)), ((6, 9), (6, 4)), ((6, 8), (6, 3))):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "mismatch"), [("jax", "shapes"), ("tensorflow", "Dimensions must be equal")])
 def test_a_keras_error_keeps_its_message(tmp_path, backend, mismatch):
     (script := tmp_path / "train.py").write_text(SCRIPT)

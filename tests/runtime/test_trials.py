@@ -33,6 +33,7 @@ def test_the_jits_own_disabled_passes_are_kept():
     assert table.actual_bytes["donation"] == hloscope.analyze(donating, X).allocated_bytes
 
 
+@pytest.mark.slow
 def test_passes_disabled_in_xla_flags_are_kept():
     script = """
 import os, hloscope, test_trials
@@ -56,6 +57,7 @@ def test_no_fusion_is_not_predicted_to_undo_a_gpus_multi_output_fusion():
     assert _causes_aimed_at(Trial.NO_FUSION, "gpu") == {"fusion_fan_in"}
 
 
+@pytest.mark.slow
 def test_tensorflows_hlo_is_compiled_again_with_each_option():
     tf = pytest.importorskip("tensorflow")
 

@@ -84,6 +84,7 @@ zqxsecret_step(tf.ones([8, 4]))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", [PRIVATE_JAX, PRIVATE_TF], ids=["jax", "tensorflow"])
 def test_nothing_that_a_user_named_or_filled_is_in_the_bundle(cli, tmp_path, script):
     (folder := tmp_path / f"{MARKER}_project").mkdir()
@@ -138,6 +139,7 @@ def running_sum(x, wide, use):
     return x + sum(jnp.tanh(x @ w) for w in wide) @ wide[0].T
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("culprit", "cause"), [(conditional, "cond_residuals"), (running_sum, "fusion_fan_in")])
 def test_a_buried_culprit_is_reduced_and_reproduced(tmp_path, culprit, cause):
     loss, *args = buried(culprit)
@@ -165,11 +167,13 @@ def test_a_buried_culprit_is_reduced_and_reproduced(tmp_path, culprit, cause):
     assert f"{again.allocated_by_kind['temporary']:,} bytes" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_tensorflow_dump_is_reduced_with_jax_alone(tmp_path):
     bundle = hloscope.share(SAMPLES / "tf2.13_fusion_fan_in", tmp_path / "b.zip", reduce=True)
     assert bundle.confirmed and bundle.instructions <= 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "budget", "missing"),
     [

@@ -137,7 +137,8 @@ class JaxProblem:
     def obstacles(self, best: Candidate) -> list[str]:
         if "_planner" not in vars(self):  # the function could not be traced, and a note says so
             return []
-        reasons = why_buffers_remain(self._planner.applied(best.edits).block, best.explanation, self._devices)
+        original, edited = (self._planner.applied(edits).block for edits in ((), best.edits))
+        reasons = why_buffers_remain(original, edited, best.explanation, self._devices)
         return [*reasons, *(batch_that_fits(best.explanation, self._budget_bytes) if self._budget_bytes else ())]
 
     @functools.cached_property

@@ -108,6 +108,7 @@ def plain(array):
     return np.asarray(jax.random.key_data(array) if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else array)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_parts_make_the_whole(name):
     wanted, block, checked = jax.tree.leaves(CASES[name](jnp.asarray(X))), block_of(jax.make_jaxpr(CASES[name])(X)), 0
@@ -123,6 +124,7 @@ def test_parts_make_the_whole(name):
     assert checked
 
 
+@pytest.mark.slow
 def test_every_primitive_has_a_rule_or_a_reason_for_none():
     """A new process has only JAX's own primitives, and none of another library's."""
     code = "import gc, jax, jax.nn, jax.scipy.special, jax.extend.core as core\n"

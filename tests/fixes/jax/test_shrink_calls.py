@@ -135,6 +135,7 @@ def test_shardings_survive():
         assert_close(found, wanted)
 
 
+@pytest.mark.slow
 def test_explicit_sharding_survives_and_a_shard_map_stays_whole():
     def step(w, xs):
         xs = jax.shard_map(lambda x: x - jax.lax.pmean(x, "data"), out_specs=P("data"))(xs)
@@ -147,6 +148,7 @@ def test_explicit_sharding_survives_and_a_shard_map_stays_whole():
     assert_close(found, wanted)
 
 
+@pytest.mark.slow
 def test_a_step_on_a_target_s_devices_is_shrunk_but_cannot_be_verified():
     pytest.importorskip("jax_plugins")
     with hloscope.target("h100x8") as devices:

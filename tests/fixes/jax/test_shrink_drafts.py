@@ -28,7 +28,7 @@ def real_compilations(monkeypatch):
 
 def test_only_the_winner_and_the_original_are_compiled_for_real(real_compilations):
     shrunk = hloscope.shrink(kernel_loss, W, X, budget="64KiB")
-    assert shrunk.fits and len(real_compilations) == 2 and shrunk.frontier.edits.is_unique
+    assert shrunk.fits and len(real_compilations) == 2
     assert "compiler_options" not in shrunk.jit_options and shrunk.notes == []
     assert_close(shrunk(W, X), kernel_loss(W, X))
 

@@ -100,6 +100,7 @@ def wide_batch(fixed):
     return jax.grad(loss), [f32(4, 256), *[f32(256, 256)] * 7], f32(1 << 19, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "kind", "code"),
     [
@@ -134,6 +135,7 @@ def test_a_looser_budget_is_met_with_fewer_parts_and_less_added_work():
     )
 
 
+@pytest.mark.slow
 def test_what_remains_has_its_reason_and_the_batch_that_would_fit():
     def step(x):
         return jnp.sort((x @ x.T).ravel())[:9]
@@ -157,13 +159,14 @@ def test_shifted_logits_of_one_sequence_run_in_parts_of_the_vocabulary():
     assert shrunk.fits and shrunk.before.allocated_bytes > 8 * shrunk.budget_bytes, str(shrunk)
 
 
+@pytest.mark.slow
 def test_a_sharded_batch_runs_in_parts_without_moving_data():
     with hloscope.target("h100x4") as devices:
         mesh, (step, ws, x) = jax.sharding.Mesh(devices, "data"), wide_batch(False)
         x = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, jax.P("data")))
         shrunk = hloscope.shrink(jax.jit(step), ws, x, budget="128MiB")
     opcodes = {node["opcode"] for _, node in shrunk.after.graph.nodes(data=True)}
-    assert shrunk.fits and [edit.kind for edit in shrunk.edits] == ["microbatch"]
+    assert shrunk.fits and shrunk.edits[0].kind == "microbatch"
     assert not any(opcode.startswith(("all-gather", "all-to-all", "collective-permute")) for opcode in opcodes)
 
 

@@ -80,7 +80,7 @@ def run(start, *calls):
 
 @pytest.mark.slow
 def test_a_damaged_plan_or_one_for_another_model_is_refused(tmp_path):
-    problem, _ = started(built(), (X, Y), {}, None, str(tmp_path))
+    problem, _ = started(built(), (X, Y), {}, None, str(tmp_path), None)
     cases = [
         ([whole("model.layers[0]", "Dense", "chunk")], "is unknown"),
         ([PlannedEdit("recompute", {"layer": ["model"], "class": "Sequential"})], "damaged"),

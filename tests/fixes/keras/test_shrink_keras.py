@@ -64,6 +64,7 @@ def everything():
     return keras.Model(tokens, layers.GRU(2, dropout=0.3, use_cudnn=False)(x))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")  # it uses the mask all the same
 def test_recompute_is_exact_with_dropout_batch_normalization_training_masks_and_losses():
     plain, model = (compiled(everything, jit_compile=ON_JAX) for _ in range(2))  # the tests below have XLA
@@ -251,6 +252,7 @@ def test_an_embedding_is_trained_as_before():
     assert_same(values(plain.weights[:1]), values(model.weights[:1]), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(ON_JAX, reason="JAX has no sparse gradients")
 def test_verify_sees_a_sparse_gradient_made_dense():
     model = embedding()

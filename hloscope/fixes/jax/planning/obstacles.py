@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from hloscope.analysis.explanation import Explanation
 from hloscope.fixes.jax.ir.program import Block, Loop, Op, Value
-from hloscope.fixes.jax.parts.regions import ChunkRegion
+from hloscope.fixes.jax.parts.regions import PRODUCTS, ChunkRegion
 from hloscope.fixes.jax.parts.without_rule import REASONS
 from hloscope.fixes.jax.rewrites.chunks import MOST_PASSES, WIDE
 from hloscope.model.hlo import Source
@@ -20,7 +20,7 @@ _LEAST_SHARE = 0.05
 _MOST_AXES = 2
 
 
-def why_buffers_remain(block: Block, explanation: Explanation, devices: int) -> Iterator[str]:
+def why_buffers_remain(original: Block, edited: Block, explanation: Explanation, devices: int) -> Iterator[str]:
     timeline, sizes = explanation.timeline, Counter[tuple[str, int, Source | None]]()
     for buffer, size_bytes in timeline.at_peak.items():
         if buffer.is_temporary:
@@ -29,10 +29,10 @@ def why_buffers_remain(block: Block, explanation: Explanation, devices: int) -> 
     for (text, count, source), size_bytes in sizes.most_common():
         if size_bytes >= _LEAST_SHARE * timeline.allocated_bytes:
             where = f" from {source.short}" if source else ""
-            yield f"{format_bytes(size_bytes)} of {text}{where} remain: {_reason(block, count, source, devices)}."
+            yield f"{format_bytes(size_bytes)} of {text}{where} remain: {_reason(original, edited, count, source, devices)}."
 
 
-def _reason(program: Block, count: int, source: Source | None, devices: int) -> str:
+def _reason(original: Block, program: Block, count: int, source: Source | None, devices: int) -> str:
     made = [
         (block, op, value)
         for block in program.everywhere()
@@ -50,6 +50,11 @@ def _reason(program: Block, count: int, source: Source | None, devices: int) -> 
         return (
             "it holds a sum over the chunks" if is_sum else f"the chunks are joined there for {_readers(block, value)}"
         )
+    # What stops an edit is looked for in the user's own program, so that no loop of ours gets the blame.
+    own = ((each, same) for each in original.everywhere() for same in each.ops if same.site.label == op.site.label)
+    own_block, own_op = next(own, (block, op))
+    if len(own_op.outputs) == len(op.outputs):
+        block, op, value = own_block, own_op, own_op.outputs[op.outputs.index(value)]
     axes = sorted(
         (at for at, length in enumerate(value.shape) if length > 1), key=lambda at: (at > 0, -value.shape[at])
     )
@@ -68,7 +73,9 @@ def _stop(maker: Op, value: Value, region: ChunkRegion | None) -> str | None:
     if region.pass_count > MOST_PASSES and (first := next(late, None)):
         outside = (op for op in ops[: ops.index(first)] if op not in region.axes and region.passes[op] > 0)
         waiting = next(outside, first)
-        if any(region.made.get(read) in ("add", "max", "min") for read in waiting.inputs):
+        if sums := [read for read in waiting.inputs if region.made.get(read) in ("add", "max", "min")]:
+            if region.block.makers[sums[0]].name in PRODUCTS:
+                return f"{_named(waiting)} needs a product over the whole axis first"
             return f"{_named(waiting)} needs a statistic of the whole axis, as batch normalization does"
         return f"{_named(waiting)} {_why_whole(waiting)}"
     needed = [each for each in region.whole if each.size >= value.size and isinstance(region.made[each], int)]
