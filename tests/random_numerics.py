@@ -51,7 +51,7 @@ def random_case(seed):
             return [exact.astype(result.dtype) for exact, result in zip(wide, results, strict=True)]
         return results
 
-    is_sharded = rng.random() < 0.4
+    is_sharded = rng.random() < 0.4 and is_finite  # on a CPU, XLA's maximum across devices drops a NaN
     args = tuple(_sharded(rng, each) if is_sharded else jnp.asarray(each) for each in (x, y))
     return Case(function, args, dtype, is_finite, f"seed {seed}: {dtype}, {changes}, {endings} along {axis}")
 

@@ -19,8 +19,13 @@ pytestmark = needs_shrink
 SEEDS = range(*map(int, os.environ.get("HLOSCOPE_SEEDS", str(len(TYPES))).split(":")))
 COUNTER = itertools.count(1)
 # With excess precision, XLA may skip a rounding in one program that it makes in the other.
-# With its fast maximum, XLA's CPU code keeps or drops a NaN according to the array's shape.
-EXACT = {"xla_allow_excess_precision": False, "xla_cpu_enable_fast_min_max": False, "xla_backend_optimization_level": 0}
+# With YNNPACK or its fast maximum, XLA's CPU code keeps or drops a NaN according to the array's shape.
+EXACT = {
+    "xla_allow_excess_precision": False,
+    "xla_cpu_enable_fast_min_max": False,
+    "xla_cpu_experimental_ynn_fusion_type": "",
+    "xla_backend_optimization_level": 0,
+}
 
 
 def chunked(function, args, rung=0, applied=None):

@@ -57,7 +57,7 @@ class Narrower:
             function = functools.partial(on_indexed_part, op, int(axis.inputs[0] or 0), self.split)
             part = Function((self.start, *inputs), outputs, op.site, op.name, function)
         elif isinstance(part, Primitive):
-            part = self._with_own_sizes(part, op, axis)
+            part = self._with_wide_product(self._with_own_sizes(part, op, axis))
         elif isinstance(part, Scan) and not axis.inside and not self._passes_axis_inside(op, axis):
             part = replace(part, length=self.split.part_of(part.length))
         elif op.bodies:
@@ -101,6 +101,17 @@ class Narrower:
             if part.name == "scatter-add":  # its rule for adding two entries has the narrow type
                 params["update_jaxpr"] = jax.make_jaxpr(lax.add)(*[numpy.zeros((), wide)] * 2).jaxpr
         return part if params == part.params else replace(part, equation=part.equation.replace(params=params))
+
+    def _with_wide_product(self, part: Primitive) -> Op:
+        """XLA's CPU code sums a small product of 8-bit floats in their own type, where it sums a large one widely."""
+        narrow = part.outputs[0].aval.dtype
+        if "preferred_element_type" not in part.params or narrow.itemsize > 1 or summing_type(narrow) == narrow:
+            return part
+        wide = self.shaped(part.outputs[0], "add")
+        equation = part.equation.replace(params={**part.params, "preferred_element_type": wide.aval.dtype})
+        self.ops.append(replace(part, outputs=(wide,), equation=equation))
+        rounding = functools.partial(as_type, dtype=narrow)
+        return Function((wide,), part.outputs, part.site.for_helper("round"), "convert_element_type", rounding)
 
     def _passes_axis_inside(self, op: Op, axis: Axis) -> bool:
         """This is false for the axis of a scan's trips, which is the first axis of its stacks."""

@@ -29,7 +29,8 @@ def why_buffers_remain(original: Block, edited: Block, explanation: Explanation,
     for (text, count, source), size_bytes in sizes.most_common():
         if size_bytes >= _LEAST_SHARE * timeline.allocated_bytes:
             where = f" from {source.short}" if source else ""
-            yield f"{format_bytes(size_bytes)} of {text}{where} remain: {_reason(original, edited, count, source, devices)}."
+            reason = _reason(original, edited, count, source, devices)
+            yield f"{format_bytes(size_bytes)} of {text}{where} remain: {reason}."
 
 
 def _reason(original: Block, program: Block, count: int, source: Source | None, devices: int) -> str:

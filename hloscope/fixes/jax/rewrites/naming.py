@@ -81,9 +81,8 @@ def _is_called_again(name: str, ops: Sequence[Op]) -> bool:
         if name in names:  # JAX's own frames are left out, since they differ once its caches have a call
             *inner, own = op.site.frames[: names.index(name) + 1]
             frames = [*(frame for frame in inner if not is_library(frame.file_name)), own]
-            places.append(
-                (op.name, op.outputs[0].shape if op.outputs else (), *((f.file_name, f.line_num) for f in frames))
-            )
+            shapes = [value.shape for value in op.outputs]
+            places.append((op.name, shapes, *((frame.file_name, frame.line_num) for frame in frames)))
     return bool(places) and all(
         places.count(end) > 1 and not _is_in_a_loop(*end[-1]) for end in (places[0], places[-1])
     )
