@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from hloscope.api.diffing import diff
     from hloscope.api.finding import Finding
     from hloscope.api.fitting import fit, trials
+    from hloscope.api.following import shrinking
     from hloscope.api.functions import analyze, capture, compare
     from hloscope.api.logs import read_log
     from hloscope.api.recomputing import recompute
@@ -35,6 +36,7 @@ __all__ = [
     "scan",
     "share",
     "shrink",
+    "shrinking",
     "target",
     "trials",
 ]
@@ -53,6 +55,7 @@ _HOMES = {
     "recompute": "api.recomputing",
     "scan": "api.scanning",
     "shrink": "api.shrinking",
+    "shrinking": "api.following",
     "share": "api.sharing",
     "target": "api.targets",
     "trials": "api.fitting",

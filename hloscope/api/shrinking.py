@@ -13,14 +13,15 @@ from hloscope.api.analysis import Analysis, Path
 from hloscope.api.scratch import scratch_directory
 from hloscope.api.targets import current_target
 from hloscope.dumps.output import write_atomically
-from hloscope.fixes.account import Account, Edit
+from hloscope.fixes.account import Edit, account_of
 from hloscope.fixes.plan import Plan, plan_for, read_plans
-from hloscope.fixes.search import Candidate, Outcome, Problem, follow, search
+from hloscope.fixes.search import Candidate, EditingProblem, Outcome, follow, search
 from hloscope.fixes.starting import started
 from hloscope.model.errors import HloscopeError
 from hloscope.model.units import parse_size
 from hloscope.render import shrink_words
 from hloscope.render.terminal.progress import progress_bar
+from hloscope.runtime.scratch import removed_on_sigterm
 
 if TYPE_CHECKING:
     import pandas
@@ -36,10 +37,9 @@ class Shrunk:
     is false, `after` is the smallest program that was found. Sizes are bytes on one device.
     """
 
-    def __init__(self, problem: Problem, outcome: Outcome, *, is_given: bool) -> None:
+    def __init__(self, problem: EditingProblem, outcome: Outcome, *, is_given: bool) -> None:
         self._edited = problem.edited(outcome.best.edits)
-        obstacles = () if outcome.fits(outcome.best) or is_given else tuple(problem.obstacles(outcome.best))
-        self._account = account = Account(outcome, tuple(dict.fromkeys(problem.notes)), obstacles, is_given)
+        self._account = account = account_of(problem, outcome, is_given=is_given)
         self.budget_bytes = outcome.budget_bytes
         self.plan = Plan(problem.subject, problem.name, outcome.best.edits)
         self.before, self.after = _analysis(outcome.compiled[0]), _analysis(outcome.best)
@@ -133,10 +133,10 @@ def shrink(
     >>> shrunk.fits, shrunk(x).shape
     (True, (512,))
     """
-    budget_bytes, deadline = _budget_bytes(budget), _deadline(time_budget)
+    budget_bytes, deadline = budget_in_bytes(budget), _deadline(time_budget)
     plans = None if plan is None else read_plans(plan)
     results: list[object] = []
-    with scratch_directory(results) as directory, progress_bar(budget_bytes) as progress:
+    with scratch_directory(results) as directory, removed_on_sigterm(directory), progress_bar(budget_bytes) as progress:
         problem, start = started(fn, args, kwargs, current_target(), directory, budget_bytes)
         if plans is None:
             outcome = search(problem, start, budget_bytes, deadline=deadline, progress=progress)
@@ -147,7 +147,7 @@ def shrink(
     return shrunk
 
 
-def _budget_bytes(budget: int | float | str | None) -> int | None:
+def budget_in_bytes(budget: int | float | str | None) -> int | None:
     try:
         return None if budget is None else parse_size(budget)
     except HloscopeError as error:

@@ -27,7 +27,7 @@ _MOST_LEVELS = 3  # a module lies in DIR, DIR/run-001 or DIR/run-001/host-pid
 def save_run(directory: str, entry: Json) -> None:
     """Adds the entry, or replaces that of the same folder."""
     path = os.path.join(directory, RECORD_NAME)
-    with _locked(directory):
+    with locked(directory):
         try:
             stored: Json = _read(path) if os.path.exists(path) else {"format": FORMAT, "runs": []}
         except FormatError as error:
@@ -202,7 +202,7 @@ def _series_json(arguments: tuple[str, ...], side: EagerSide) -> Json:
 
 
 @contextlib.contextmanager
-def _locked(directory: str) -> Iterator[None]:
+def locked(directory: str) -> Iterator[None]:
     """Keeps two runs that end together from losing an entry, where the file system has locks."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(ImportError, OSError):

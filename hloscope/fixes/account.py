@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 from hloscope.analysis.added_work import added_work, estimated_seconds, timing_device
 from hloscope.analysis.explanation import Explanation
 from hloscope.analysis.fit import fits_budget, is_within_error
-from hloscope.fixes.search import Candidate, Change, Outcome
+from hloscope.fixes.search import Candidate, Change, Outcome, Problem
 from hloscope.model.devices import Device
 from hloscope.model.hlo import Source
 
@@ -127,3 +127,8 @@ class Account:
     @property
     def added_work(self) -> float | None:
         return next(point.added_work for point in self.frontier if point.is_chosen)
+
+
+def account_of(problem: Problem, outcome: Outcome, *, is_given: bool = False) -> Account:
+    obstacles = () if outcome.fits(outcome.best) or is_given else tuple(problem.obstacles(outcome.best))
+    return Account(outcome, tuple(dict.fromkeys(problem.notes)), obstacles, is_given)

@@ -16,13 +16,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from hloscope.dumps.output import write_atomically
+from hloscope.dumps.record import locked
 from hloscope.model.errors import HloscopeError
 from hloscope.model.units import MIB, format_bytes
 
 FORMAT = 1
 _LARGEST_FILE_BYTES = 16 * MIB
 """A plan with a thousand edits takes under one MiB."""
-_PLAN_AGAIN = "Make a new plan with shrink()."
+_PLAN_AGAIN = "Make a new plan with shrink() or `hloscope run --shrink`."
 
 Parameter = TypeVar("Parameter")
 
@@ -79,6 +80,8 @@ class Plan:
     name: str
     """The name of the function, or of the model's class."""
     edits: Edits
+    structure: str | None = None
+    """In a script's plan, this digest of the traced program tells apart the steps that share a name."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON."""
@@ -93,6 +96,13 @@ def line_digest(line: str) -> str:
 
 def plans_text(plans: Sequence[Plan]) -> str:
     return json.dumps({"format": FORMAT, "steps": list(map(asdict, plans))}, indent=1) + "\n"
+
+
+def add_plans(path: str, plans: Sequence[Plan]) -> None:
+    """The file keeps the steps that other processes have added."""
+    with locked(os.path.dirname(path)):
+        every = [*(read_plans(path) if os.path.exists(path) else ()), *plans]
+        write_atomically(path, plans_text(list({(plan.name, plan.structure): plan for plan in every}.values())))
 
 
 def read_plans(given: object) -> list[Plan]:
@@ -122,7 +132,7 @@ def read_plans(given: object) -> list[Plan]:
 
 
 def plan_for(plans: Sequence[Plan], subject: str, name: str) -> Plan:
-    for plan in plans:
+    for plan in sorted(plans, key=lambda plan: not plan.edits):
         if (plan.subject, plan.name) == (subject, name):
             return plan
     known = ", ".join(f"{plan.name!r:.80} ({plan.subject!r:.20})" for plan in plans) or "no step"
@@ -136,7 +146,9 @@ def _plan(step: object, path: Path) -> Plan:
         )
         for edit in _field(step, "edits", list, path)
     )
-    return Plan(_field(step, "subject", str, path), _field(step, "name", str, path), tuple(edits))
+    is_marked = isinstance(step, dict) and step.get("structure") is not None
+    structure = _field(step, "structure", str, path) if is_marked else None
+    return Plan(_field(step, "subject", str, path), _field(step, "name", str, path), tuple(edits), structure)
 
 
 def _field(stored: object, name: str, wanted: type[Parameter], path: Path) -> Parameter:

@@ -54,10 +54,14 @@ class Problem(Protocol):
     def describe(self, edits: Edits) -> Sequence[Change]:
         """Covers every edit, in order."""
 
-    def edited(self, edits: Edits) -> Edited: ...
-
     def obstacles(self, best: Candidate) -> Sequence[str]:
         """Says in whole sentences why the large buffers of the best program remain."""
+
+
+class EditingProblem(Problem, Protocol):
+    """A problem whose result the user gets, to call or to apply."""
+
+    def edited(self, edits: Edits) -> Edited: ...
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,7 @@ class Outcome:
     """The plans that did not compile, each with the reason."""
     was_cut_short: bool = False
     """True after the time budget, Ctrl-C, or too many compilations."""
+    was_interrupted: bool = False
 
     def fits(self, candidate: Candidate) -> bool:
         return self.budget_bytes is not None and candidate.allocated_bytes <= self.budget_bytes
@@ -135,7 +140,7 @@ def search(
             else:
                 outcome.add(candidate)
     except KeyboardInterrupt:
-        outcome.was_cut_short = True
+        outcome.was_cut_short = outcome.was_interrupted = True
     return outcome
 
 

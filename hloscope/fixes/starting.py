@@ -7,7 +7,7 @@ from typing import Any
 
 from hloscope.analysis.explanation import Explanation
 from hloscope.analysis.shrinkable import OLDEST_JAX, OLDEST_TENSORFLOW_ON_CPU
-from hloscope.fixes.search import Candidate, Problem
+from hloscope.fixes.search import Candidate, EditingProblem
 from hloscope.fixes.task import Task
 from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.model.errors import HloscopeError
@@ -22,7 +22,7 @@ def started(
     target: Target | None,
     directory: str,
     budget_bytes: int | None,
-) -> tuple[Problem, Candidate]:
+) -> tuple[EditingProblem, Candidate]:
     task, subject = Task(function, args, kwargs, target, directory), subject_for(function, args, kwargs)
     if not callable(function):
         raise HloscopeError("a lowered function cannot be rewritten. Pass the function and its arguments.")
@@ -34,32 +34,32 @@ def started(
     return _problem(task, subject.framework, compiled[1]), Candidate((), (), *compiled)
 
 
-def _drafted(task: Task, subject: Any, budget_bytes: int | None) -> tuple[Problem, Candidate] | None:
+def _drafted(task: Task, subject: Any, budget_bytes: int | None) -> tuple[EditingProblem, Candidate] | None:
     """Gives None unless the step is a JAX function for the local GPU."""
-    _check_jax_version()
+    check_jax_version()
     from hloscope.fixes.jax import drafts
-    from hloscope.fixes.jax.problem import JaxProblem
+    from hloscope.fixes.jax.function_problem import FunctionProblem
     from hloscope.runtime.jax.function import JaxSubject
 
     if not isinstance(subject, JaxSubject) or not drafts.wants_drafts(task):
         return None
     files, before, is_draft = drafts.compile_original(task, subject, budget_bytes)
-    problem = JaxProblem(task, before)
+    problem = FunctionProblem(task, before)
     if is_draft:
         problem.notes.append(drafts.NOTE)
     return problem, Candidate((), (), files, before)
 
 
-def _problem(task: Task, framework: str, before: Explanation) -> Problem:
+def _problem(task: Task, framework: str, before: Explanation) -> EditingProblem:
     if is_keras_model(task.function):
         from hloscope.fixes.keras.problem import KerasProblem
 
         return KerasProblem(task, before)
     if framework == JAX:
-        _check_jax_version()
-        from hloscope.fixes.jax.problem import JaxProblem
+        check_jax_version()
+        from hloscope.fixes.jax.function_problem import FunctionProblem
 
-        return JaxProblem(task, before)
+        return FunctionProblem(task, before)
 
     from hloscope.fixes.tensorflow.problem import TensorFlowProblem
 
@@ -78,12 +78,12 @@ def _check_schedule(explanation: Explanation) -> None:
         )
 
 
-def _check_jax_version() -> None:
+def check_jax_version(feature: str = "shrink()") -> None:
     """This must run before the rewrites are imported, since they use names that older versions lack."""
     import jax
 
     if jax.__version_info__ < OLDEST_JAX:
         raise HloscopeError(
-            f"shrink() needs JAX 0.10 or newer, and this is {jax.__version__}. Run: pip install -U jax. "
+            f"{feature} needs JAX 0.10 or newer, and this is {jax.__version__}. Run: pip install -U jax. "
             "analyze() works with this version, and names the edits to make by hand."
         )

@@ -51,12 +51,16 @@ def verdict(account: Account) -> str:
 
 
 def cost(account: Account) -> str:
+    can_measure = account.edits and not account.after.record.target
+    return added_work(account) + (" verify() measures the time." if can_measure else "")
+
+
+def added_work(account: Account) -> str:
     if not account.edits:
         return ""
-    measure = "" if account.after.record.target else " verify() measures the time."
     if account.added_work is None:
-        return f"Added work is unknown, since the dump does not give a loop's trips.{measure}"
-    return f"Added work: {work(account.added_work)} ({estimate(account)}).{measure}"
+        return "Added work is unknown, since the dump does not give a loop's trips."
+    return f"Added work: {work(account.added_work)} ({estimate(account)})."
 
 
 def estimate(account: Account) -> str:

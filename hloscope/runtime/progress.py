@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 
+ON_TERMINAL = "HLOSCOPE_ON_TERMINAL"
+"""`hloscope run` sets this variable for a command whose standard error it copies to a terminal."""
 _QUIET_SECONDS = 2.0  # a shorter wait needs no explanation
 _TICK_SECONDS = 1.0
 _CLEAR_LINE = "\r\x1b[K"
@@ -20,7 +23,7 @@ _THE_LINE = threading.Lock()
 def waiting(activity: str | Callable[[], str]) -> Iterator[None]:
     """Counts the seconds on standard error, and wipes the line afterwards."""
     stream = sys.stderr
-    if not (stream and stream.isatty() and _THE_LINE.acquire(blocking=False)):
+    if not (stream and (stream.isatty() or os.environ.get(ON_TERMINAL)) and _THE_LINE.acquire(blocking=False)):
         yield
         return
     began, done = time.monotonic(), threading.Event()

@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +31,7 @@ class Block:
 
 
 _blocks: weakref.WeakKeyDictionary[threading.Thread, tuple[Block, ...]] = weakref.WeakKeyDictionary()
+_IS_OWN_WORK = ContextVar("hloscope_is_own_work", default=False)
 
 
 def shared(change: Callable[[], AbstractContextManager[None]]) -> Callable[[], AbstractContextManager[None]]:
@@ -72,13 +74,18 @@ def new_block(directory: str) -> Iterator[Block]:
 
 @contextlib.contextmanager
 def outside_blocks() -> Iterator[None]:
-    """What hloscope compiles for itself is no part of the user's capture."""
+    """What hloscope compiles for itself is no part of the user's capture, and is not shrunk with the user's script."""
     thread, blocks = threading.current_thread(), open_blocks()
-    _blocks[thread] = ()
+    _blocks[thread], token = (), _IS_OWN_WORK.set(True)
     try:
         yield
     finally:
         _blocks[thread] = blocks
+        _IS_OWN_WORK.reset(token)
+
+
+def is_own_work() -> bool:
+    return _IS_OWN_WORK.get()
 
 
 @shared

@@ -205,5 +205,9 @@ def listed_in(directory: str, option: str) -> list[str]:
     for record in Path(directory).glob("*.debug_options"):
         # xla_disable_hlo_passes: "fusion"
         return re.findall(rf'^{option}: "(.+)"$', record.read_text(errors="replace"), re.MULTILINE)
+    return listed_in_flags(option)
+
+
+def listed_in_flags(option: str) -> list[str]:
     lists = re.findall(rf"""--{option}=["']?([^\s"']+)""", os.environ.get("XLA_FLAGS", ""))
     return [item for items in lists for item in items.split(",")]

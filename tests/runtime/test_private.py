@@ -6,7 +6,7 @@ from jax._src import compilation_cache, compiler
 
 import hloscope
 from hloscope.runtime.agent import jax_private
-from hloscope.runtime.jax.private import jit_options_of
+from hloscope.runtime.jax.private.functions import jit_options_of
 
 
 def test_a_jitted_functions_options_are_read_back():

@@ -31,7 +31,7 @@ from hloscope.runtime.agent.recording import is_out_of_memory
 from hloscope.runtime.jax import nnx
 from hloscope.runtime.jax.function import JaxSubject, is_on_absent_devices
 from hloscope.runtime.jax.lowering import Call
-from hloscope.runtime.jax.private import is_differentiating, is_outermost
+from hloscope.runtime.jax.private.functions import is_differentiating, is_outermost
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -19,7 +19,7 @@ from hloscope.fixes.jax.placement import KnownShardings, PlacedJit
 from hloscope.runtime.jax import equinox, nnx
 from hloscope.runtime.jax.lowering import Call, jitted, opened
 from hloscope.runtime.jax.plain import PlainJit
-from hloscope.runtime.jax.private import jit_options_of
+from hloscope.runtime.jax.private.functions import jit_options_of
 
 Change = Callable[[Callable[..., Any]], Callable[..., Any]]
 

@@ -11,16 +11,16 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.extend.mlir import ir, passmanager
-from jax.extend.mlir.dialects import sdy
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
+from hloscope.runtime.jax.propagation import propagated_shardings
 from hloscope.runtime.jax.target import is_lowering_for_target
+from hloscope.runtime.threads import outside_blocks
 
 KnownShardings = dict[Hashable, Any]
 """The shardings of the original's results for each kind of call, or None where it runs on one device."""
 
-_WITHOUT_AUTOTUNING = {"xla_gpu_autotune_level": 0}
+WITHOUT_AUTOTUNING = {"xla_gpu_autotune_level": 0}
 """Autotuning allocates memory, which the original may not get, and it has no say in shardings."""
 
 
@@ -86,30 +86,14 @@ def _result_shardings(
     if lowered.compiler_ir().operation.attributes["mhlo.num_partitions"].value == 1:
         return None
     if not is_lowering_for_target():
-        return lowered.compile(_WITHOUT_AUTOTUNING).output_shardings
+        with outside_blocks():
+            return lowered.compile(WITHOUT_AUTOTUNING).output_shardings
     given = (getattr(leaf, "sharding", leaf) for leaf in jax.tree.leaves((args, kwargs, dict(options))))
     mesh = next((each.mesh for each in given if isinstance(each, NamedSharding)), jax.sharding.get_mesh())
-    return None if mesh.empty else _propagated(lowered, mesh)
-
-
-def _propagated(lowered: Any, mesh: Any) -> Any:
-    """A target's compiler runs in a child process, so for a plan Shardy's propagation stands in for it."""
-    module = lowered.compiler_ir()
-    with module.context:
-        module = module.operation.clone()
-        passmanager.PassManager.parse("builtin.module(inline,sdy-propagation-pipeline)").run(module.operation)
-        results = list(ir.SymbolTable(module.operation)["main"].attributes["res_attrs"])
-        shapes, structure = jax.tree.flatten(lowered.out_info)
-        specs = map(_spec, results[len(results) - len(shapes) :], shapes)  # the tokens of effects come first
-        return structure.unflatten([NamedSharding(mesh, spec) for spec in specs])
-
-
-def _spec(attributes: Any, shape: Any) -> Any:
-    if "sdy.sharding" not in attributes:
-        return PartitionSpec()
-    dimensions = sdy.TensorShardingAttr(attributes["sdy.sharding"]).dimension_shardings[: shape.ndim]
-    axes = (sdy.DimensionShardingAttr(dimension).axes for dimension in dimensions)
-    return PartitionSpec(*(tuple(sdy.AxisRefAttr(axis).name for axis in each) or None for each in axes))
+    if mesh.empty:
+        return None
+    shapes, structure = jax.tree.flatten(lowered.out_info)  # a target's compiler runs in a child process
+    return structure.unflatten(propagated_shardings(lowered.compiler_ir(), shapes, mesh))
 
 
 def _placing(function: Callable[..., Any], shardings: Sequence[Any]) -> Callable[..., Any]:

@@ -6,20 +6,18 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
 
 import jax
 
 from hloscope.analysis.explanation import Explanation
 from hloscope.dumps.files import ModuleFiles
-from hloscope.fixes.jax import drafts
+from hloscope.fixes.jax import drafts, jitted
 from hloscope.fixes.jax.catalog import batches, with_edits
-from hloscope.fixes.jax.edited import EditedFunction
 from hloscope.fixes.jax.ir.program import Block
-from hloscope.fixes.jax.jitted import step_of
 from hloscope.fixes.jax.planning.obstacles import batch_that_fits, why_buffers_remain
 from hloscope.fixes.jax.planning.planner import Planner
 from hloscope.fixes.jax.planning.proposals import Proposals
@@ -32,7 +30,6 @@ from hloscope.frameworks.base import JAX
 from hloscope.frameworks.libraries import library_of
 from hloscope.model.errors import HloscopeError
 from hloscope.runtime.jax.function import JaxSubject
-from hloscope.runtime.jax.lowering import Call
 from hloscope.runtime.trials import DISABLED_PASSES, listed_in
 
 _KEEPS_BARRIERS_ON_CPU = (0, 11)
@@ -44,18 +41,26 @@ class _Traced(BaseException):
     """Ends a trace once the program is known. It passes through the handlers that libraries have for errors."""
 
 
-class JaxProblem:
+class JaxProblem(ABC):
+    """A subclass says how its kind of step is traced and compiled with a change."""
+
     subject = JAX
 
-    def __init__(self, task: Task, before: Explanation) -> None:
+    def __init__(self, task: Task, before: Explanation, name: str) -> None:
         self._task, self._before = task, before
-        self._step = step_of(Call(task.function, task.args, task.kwargs))
         module = before.dump.optimised
         self._devices = module.partitions if module else 1
-        self.name = self._step.name
+        self.name = name
         self.notes: list[str] = []
         self._budget_bytes: int | None = None
         self._drafts: dict[Edits, Callable[[], tuple[ModuleFiles, Explanation]]] = {}
+
+    @abstractmethod
+    def trace(self, change: jitted.Change) -> None:
+        """Traces the step's pure function with the change made, unless that function cannot be reached."""
+
+    @abstractmethod
+    def subject_with(self, change: jitted.Change, xla: Mapping[str, object]) -> JaxSubject: ...
 
     def proposals(self, outcome: Outcome) -> Iterator[Edits]:
         self._budget_bytes = outcome.budget_bytes
@@ -113,7 +118,7 @@ class JaxProblem:
             raise HloscopeError(_cause_of(error)) from error
 
     def _subject_with(self, edits: Edits) -> JaxSubject:
-        return self._subject(self._step.placed_with(_changing(edits), self._options(edits)))
+        return self.subject_with(changing(edits), self._options(edits))
 
     def describe(self, edits: Edits) -> list[Change]:
         planner, library = self._planner, library_of(self._before.dump.optimised)
@@ -131,9 +136,6 @@ class JaxProblem:
             earlier += batch
         return changes
 
-    def edited(self, edits: Edits) -> EditedFunction:
-        return EditedFunction(self._step, _changing(edits), self._options(edits))
-
     def obstacles(self, best: Candidate) -> list[str]:
         if "_planner" not in vars(self):  # the function could not be traced, and a note says so
             return []
@@ -143,38 +145,34 @@ class JaxProblem:
 
     @functools.cached_property
     def _planner(self) -> Planner:
-        """Traces through the user's own jit, so that static arguments and shardings are as in a compilation."""
-
         def stop(block: Block) -> Block:
             raise _Traced(block)
 
-        if not self._step.can_be_changed:
-            raise PlanError(_OTHER_JIT)
         try:
-            self._subject(self._step.jitted_with(lambda pure: rewriting(pure, stop), {})).lower_for(self._task.target)
+            self.trace(lambda pure: rewriting(pure, stop))
         except _Traced as traced:
             return Planner(traced.args[0], self._before, self._devices)
         raise PlanError(_OTHER_JIT)
 
-    def _subject(self, jitted: Any) -> JaxSubject:
-        return JaxSubject(jitted, *self._step.completed(self._task.args, self._task.kwargs))
-
     def _options(self, edits: Edits) -> Mapping[str, bool | int | str]:
-        """A list of disabled passes replaces the one before it, so it repeats those that the original has."""
         dump = self._before.dump
-        chosen = [option_of(edit, dump.backend) for edit in edits if edit.kind == "compiler_option"]
-        passes = [str(value) for name, value in chosen if name == DISABLED_PASSES]
-        drops_barriers = dump.backend == "cpu" and jax.__version_info__ < _KEEPS_BARRIERS_ON_CPU
-        if drops_barriers and any(rewrite.needs_barriers for rewrite, _ in batches(edits)):
-            passes.append("cse_barrier_expander")
-        options = dict(chosen)
-        if passes:
-            earlier = listed_in(os.path.dirname(dump.path), DISABLED_PASSES)
-            options[DISABLED_PASSES] = ",".join(dict.fromkeys([*earlier, *passes]))
-        return options
+        return options_for(edits, dump.backend, listed_in(os.path.dirname(dump.path), DISABLED_PASSES))
 
 
-def _changing(edits: Edits) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def options_for(edits: Edits, backend: str | None, disabled: Sequence[str]) -> Mapping[str, bool | int | str]:
+    """A list of disabled passes replaces the one before it, so it repeats those that the original has `disabled`."""
+    chosen = [option_of(edit, backend) for edit in edits if edit.kind == "compiler_option"]
+    passes = [str(value) for name, value in chosen if name == DISABLED_PASSES]
+    drops_barriers = backend == "cpu" and jax.__version_info__ < _KEEPS_BARRIERS_ON_CPU
+    if drops_barriers and any(rewrite.needs_barriers for rewrite, _ in batches(edits)):
+        passes.append("cse_barrier_expander")
+    options = dict(chosen)
+    if passes:
+        options[DISABLED_PASSES] = ",".join(dict.fromkeys([*disabled, *passes]))
+    return options
+
+
+def changing(edits: Edits) -> jitted.Change:
     return lambda function: rewriting(function, functools.partial(with_edits, edits=edits)) if edits else function
 
 

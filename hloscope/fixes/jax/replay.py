@@ -17,7 +17,7 @@ from hloscope.fixes.jax.ir.running import run
 from hloscope.fixes.jax.ir.ties import with_ties_joined
 from hloscope.fixes.jax.ir.tracing import block_of
 from hloscope.model.errors import HloscopeError
-from hloscope.runtime.jax.private import is_differentiating
+from hloscope.runtime.jax.private.functions import is_differentiating
 
 _EFFECTS_IN_A_RULE = {"DebugEffect", "OrderedDebugEffect", "NamedAxisEffect"}
 """JAX allows no other effects inside a function with a derivative rule of its own."""

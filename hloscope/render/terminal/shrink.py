@@ -23,6 +23,20 @@ def shrink_text(account: Account, source_text: SourceText) -> str:
     return "\n\n".join(filter(None, paragraphs))
 
 
+def short_account(account: Account, source_text: SourceText) -> str:
+    """This goes between the lines of a script's own output, so it has no code, and says nothing of `verify`."""
+    opening = [f"{shrink_words.headline(account)}. {shrink_words.verdict(account)}", shrink_words.added_work(account)]
+    parts = [line(text) for text in opening if text]
+    for number, edit in enumerate(account.edits, 1):
+        parts.append(line(f"{number}. {edit.summary}  [{edit.kind}]", indent=2))
+        parts += (line(f"{where}  {code}", indent=5) for where, code in shrink_words.places(edit, source_text)[:1])
+    if account.fits is False:
+        parts.append(line("What remains"))
+        parts += (line(sentence, indent=2) for sentence in shrink_words.remainder(account))
+        parts += (line(f"Note: {note}") for note in shrink_words.notes(account))
+    return as_text(parts)
+
+
 def _edit(account: Account, edit: Edit, number: int, source_text: SourceText) -> str:
     """The code is not wrapped, so that it can be pasted."""
     places = (f"{where}  {code}" for where, code in shrink_words.places(edit, source_text))

@@ -31,6 +31,17 @@ def wrap_gpu_options(stack: ExitStack, wrap: Callable[[Any], Any]) -> None:
     _patch(stack, "jaxlib.xla_client", "generate_pjrt_gpu_plugin_options", wrap)
 
 
+def before_compiling(stack: ExitStack, notice: Callable[[], None]) -> None:
+    def wrap(original: Any) -> Any:
+        def compile_or_get_cached(*args: Any, **kwargs: Any) -> Any:
+            notice()
+            return original(*args, **kwargs)
+
+        return compile_or_get_cached
+
+    _patch(stack, "jax._src.compiler", "compile_or_get_cached", wrap)
+
+
 def before_each_step(stack: ExitStack, notice: Callable[[str], None]) -> None:
     """Gives `notice` the name of each executable that has a gradient, just before it runs."""
 

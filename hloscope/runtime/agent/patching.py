@@ -21,8 +21,8 @@ def is_ours(file: str) -> bool:
     return file.startswith(_PACKAGE)
 
 
-def users_line() -> tuple[str, int] | None:
-    frame: Any = sys._getframe(1)
+def users_line(frame: Any = None) -> tuple[str, int] | None:
+    frame = frame or sys._getframe(1)
     while frame and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return (frame.f_code.co_filename, frame.f_lineno) if frame else None

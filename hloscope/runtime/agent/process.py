@@ -5,11 +5,13 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import importlib
 import json
 import os
 import re
 import socket
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -20,10 +22,11 @@ from .steps import StepCounter
 SETTINGS = "HLOSCOPE_AGENT"
 """This environment variable holds the settings, as JSON."""
 REPORT_PREFIX = "agent-"
+REFUSED = 2
 
 
 def start() -> None:
-    if SETTINGS in os.environ:
+    if os.environ.get(SETTINGS):
         _Agent(json.loads(os.environ[SETTINGS])).start()
 
 
@@ -33,9 +36,20 @@ class _Agent:
         self._patches = contextlib.ExitStack()  # the patches last as long as the process
         self._recorders: list[Any] = []
         self._report: dict[str, Any] = {"versions": {}, "graph_mode_peaks": [], "replicas": 1}
-        self._folder = ""
-        is_counted = self._mode == "dump" and settings.get("steps")
-        self._counter = StepCounter(settings["steps"], self._stop) if is_counted else None
+        self._folder, self._writing = "", threading.RLock()
+        self._follow: Any = None
+        self._is_dry = bool(settings.get("script") and settings["script"]["options"]["is_dry"])
+        is_counted = self._mode == "dump" and settings.get("steps") and not self._is_dry
+        self._counter = StepCounter(settings["steps"], self.stop) if is_counted else None
+
+    @property
+    def folder(self) -> str:
+        return self._folder
+
+    def report(self, key: str, value: object) -> None:
+        """Stores the value at once, since the script may be killed."""
+        self._report[key] = value
+        self._attempt(self._save_report)
 
     def start(self) -> None:
         self._own_folder()
@@ -51,7 +65,7 @@ class _Agent:
         self._attempt(self._set_flags)
 
     def _set_flags(self) -> None:
-        if self._mode == "dump":
+        if self._mode == "dump" and not self._is_dry:  # a dry run keeps only the programs that it has planned
             os.environ.update(flags.for_dumping(os.environ, self._folder, self._settings.get("module_re")))
         else:
             os.environ.update(flags.for_measuring(os.environ))
@@ -71,7 +85,24 @@ class _Agent:
         # Exit handlers run last to first, and this one must run before the framework's own.
         atexit.unregister(self._finish)
         atexit.register(self._finish)
+        if self._settings.get("script"):
+            self._follow_script(package)
         return module
+
+    def _follow_script(self, package: str) -> None:
+        """The user has asked for more than a capture, so the script does not go on without it."""
+        try:
+            self._follow = self._follow or _hloscope(self._settings["script"]["version"])(self._settings, self)
+            self._patches.enter_context(self._follow(package))
+        except Exception as error:
+            is_refusal = isinstance(error, _Unusable) or type(error).__module__.startswith("hloscope.")
+            if not is_refusal and not self._is_dry:
+                raise
+            refuse = functools.partial(_refuse, str(error) if is_refusal else f"the dry run failed ({error!r})")
+            if package == "jax" and "tensorflow" in sys.modules:  # TensorFlow imports any JAX that is installed
+                jax_private.before_compiling(self._patches, refuse)
+            else:
+                refuse()
 
     def _prepare_jax(self) -> None:
         jax = self._prepare("jax")
@@ -211,9 +242,10 @@ class _Agent:
 
     def _stop_if_enough(self, steps: int) -> None:
         if steps >= self._settings["steps"]:
-            self._stop()
+            self.stop()
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
+        self._writing.acquire()  # for good: a second thread that gets here waits for the end
         self._report["was_stopped"] = True
         self._finish()
         sys.stdout.flush()
@@ -230,16 +262,42 @@ class _Agent:
             if not recorder.series and recorder.has_ops:  # the function never showed, so the whole run is the step
                 recorder.end([])
             self._report["eager"] = list(recorder.series.values())
-        if self._mode == "dump" and os.path.isdir(self._folder):
+        if self._mode == "dump" and not self._is_dry and os.path.isdir(self._folder):
             compiled_by_jax = any(".jit_" in name or ".pmap_" in name for name in os.listdir(self._folder))
             self._report["gpu"] = reading(
                 "jax" if compiled_by_jax else "tensorflow" if "tensorflow" in sys.modules else "jax"
             )
+        self._save_report()
+
+    def _save_report(self) -> None:
         self._report["pool_settings"] = flags.pool_settings(os.environ)
         name = f"{REPORT_PREFIX}{self._mode}-{os.path.basename(self._folder)}.json"
         os.makedirs(self._settings["folder"], exist_ok=True)
-        with open(os.path.join(self._settings["folder"], name), "w") as stream:
+        with self._writing, open(os.path.join(self._settings["folder"], name), "w") as stream:
             json.dump(self._report, stream)
+
+
+class _Unusable(Exception):
+    pass
+
+
+def _hloscope(version: str) -> Any:
+    """The agent needs no hloscope in the script's Python, but rewriting and planning do."""
+    remedy = f"Install hloscope {version} there, as with: {sys.executable} -m pip install PATH_OF_YOUR_CLONE"
+    try:
+        found = importlib.import_module("hloscope").__version__
+        if found == version:
+            return importlib.import_module("hloscope.api.following").follower
+    except (ImportError, AttributeError, SyntaxError) as error:
+        raise _Unusable(
+            f"--shrink, --plan and --dry-run need hloscope in the script's Python ({error}). {remedy}"
+        ) from None
+    raise _Unusable(f"the script's Python has hloscope {found}, and the command is of {version}. {remedy}")
+
+
+def _refuse(message: str) -> None:
+    print(f"hloscope: {message}", file=sys.stderr, flush=True)
+    os._exit(REFUSED)
 
 
 def _without_xla(original: Any) -> Any:

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 
 import jax
 
-from hloscope.runtime.jax import private
+from hloscope.runtime.jax.private import functions as private
 from hloscope.runtime.threads import Block, open_blocks, shared
 
 # Its value is part of the keys of JAX's in-memory caches. With a value for each block, a block compiles a function even

@@ -11,7 +11,7 @@ from typing import Any
 
 from jax.extend.mlir import ir
 
-from hloscope.runtime.jax import private
+from hloscope.runtime.jax.private import functions as private
 
 # An argument with one of these marks is donated already, or is a constant that JAX passes as an argument.
 _NOT_TO_DONATE = ("tf.aliasing_output", "jax.buffer_donor", "jax.const")

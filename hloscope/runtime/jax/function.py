@@ -48,10 +48,13 @@ class JaxSubject:
             raise cannot_trace(self.function, error) from error
 
     def dump(self, directory: str, options: Options) -> None:
+        self.compiled_into(directory, options)
+
+    def compiled_into(self, directory: str, options: Options) -> Any:
         lowered = self._lowered_with(options)
         try:
             with without_cache():
-                lowered.compile(compiler_options={**options.xla, **dump_options(directory)})
+                return lowered.compile(compiler_options={**options.xla, **dump_options(directory)})
         except Exception as error:
             if options.xla and ("No such compile option" in str(error) or "While setting option" in str(error)):
                 raise HloscopeError(f"JAX {jax.__version__} does not take this option ({str(error)[:80]})") from error

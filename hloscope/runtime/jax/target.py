@@ -17,8 +17,8 @@ from hloscope.model.errors import HloscopeError
 from hloscope.model.targets import Target
 from hloscope.runtime.agent.patching import patched
 from hloscope.runtime.compiling import TRITON_GEMM
-from hloscope.runtime.jax import private
 from hloscope.runtime.jax.block import dump_options
+from hloscope.runtime.jax.private import functions as private
 from hloscope.runtime.targets.absent_devices import devices_of
 from hloscope.runtime.targets.hlo_text import process_for
 from hloscope.runtime.threads import shared
@@ -42,6 +42,12 @@ def lowering_for(target: Target) -> Iterator[None]:
 
 def is_lowering_for_target() -> bool:
     return _LOWERING_FOR.get() is not None
+
+
+def platform_in_force() -> str | None:
+    """Gives JAX's name for the platform of the enclosing `lowering_for`, if there is one."""
+    target = _LOWERING_FOR.get()
+    return _PLATFORMS[target.backend] if target else None
 
 
 def plan_lowered(lowered: Any, directory: str, target: Target, xla: Mapping[str, object]) -> None:

@@ -5,12 +5,17 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import time
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from pathlib import Path
 
+import hloscope
+from hloscope.dumps.record import Json
 from hloscope.frameworks.base import JAX
 from hloscope.frameworks.pool import FRACTION, OLD_FRACTION, Pool
 from hloscope.model.errors import HloscopeError
+from hloscope.model.script import ScriptOptions
 from hloscope.model.targets import Target
 from hloscope.runtime.agent import flags, gpu
 from hloscope.runtime.agent.process import SETTINGS
@@ -40,19 +45,28 @@ def dump_environment(
     module_re: str | None = None,
     limit_bytes: int | None = None,
     steps: int = 0,
+    script: Json | None = None,
 ) -> dict[str, str]:
     """Only the variables that change. With `steps`, a process ends after so many training steps."""
     with _readable_flags():
         changes = flags.for_dumping(base, folder, module_re) | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-    return changes | _agent(
-        base, {"mode": "dump", "folder": folder, "module_re": module_re, "steps": steps}, limit_bytes
-    )
+    settings = {"mode": "dump", "folder": folder, "module_re": module_re, "steps": steps, "script": script}
+    return changes | _agent(base, settings, limit_bytes)
 
 
-def on_cpu_for(target: Target, base: Mapping[str, str]) -> dict[str, str]:
+def script_settings(options: ScriptOptions | None, target: Target | None, scratch: str | None) -> Json | None:
+    """Gives what the agent needs for --shrink, --plan and --dry-run. Files from before this moment are the user's."""
+    if options is None:
+        return None
+    name = target and (os.path.abspath(target.name) if os.path.isfile(target.name) else target.name)
+    known = {"options": asdict(options), "target": name, "scratch": scratch}
+    return {**known, "started_ns": time.time_ns(), "version": hloscope.__version__}
+
+
+def on_cpu_for(target: Target | None, base: Mapping[str, str]) -> dict[str, str]:
     """The variables that keep a command off any real accelerator, with as many CPU devices as the target has."""
     changes = {**tpu.ENVIRONMENT, "JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-    if target.count > 1 and "device_count" not in base.get("XLA_FLAGS", ""):
+    if target and target.count > 1 and "device_count" not in base.get("XLA_FLAGS", ""):
         changes["JAX_NUM_CPU_DEVICES"] = str(target.count)
     return changes
 
@@ -66,13 +80,14 @@ def measuring_environment(
     function: str,
     steps: int,
     limit_bytes: int | None,
+    script: Json | None = None,
 ) -> dict[str, str]:
     """`mode` is "eager", or "graph" for TensorFlow without XLA."""
     with _readable_flags():
         changes = flags.for_measuring(base)
     changes |= {"JAX_DISABLE_JIT": "1"} if framework == JAX else {"TF_CPU_ALLOCATOR_USE_BFC": "true"}
     settings = {"mode": mode, "folder": folder, "framework": framework, "function": function, "steps": steps}
-    return changes | _agent(base, settings, limit_bytes)
+    return changes | _agent(base, {**settings, "script": script}, limit_bytes)
 
 
 @contextlib.contextmanager

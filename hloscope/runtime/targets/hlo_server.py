@@ -21,7 +21,7 @@ import jax
 
 from hloscope.model.errors import HloscopeError
 from hloscope.model.targets import Target
-from hloscope.runtime.jax.private import compile_serialised
+from hloscope.runtime.jax.private.functions import compile_serialised
 from hloscope.runtime.repro import compile_hlo, stablehlo_of
 from hloscope.runtime.targets.absent_devices import devices_of
 

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from hloscope.model.errors import HloscopeError
 from hloscope.model.targets import Target
+from hloscope.runtime.agent.process import SETTINGS
 from hloscope.runtime.progress import waiting
 from hloscope.runtime.subject import Options
 from hloscope.runtime.targets import tpu
@@ -62,7 +63,7 @@ def process_for(target: Target) -> CompilerProcess:
 
 
 @atexit.register
-def _close_processes() -> None:
+def close_processes() -> None:
     for process in _processes.values():
         process.close()
 
@@ -95,6 +96,7 @@ class CompilerProcess:
         self._check_installed()
         paths = os.pathsep.join(filter(None, [_IMPORT_ROOT, os.environ.get("PYTHONPATH")]))
         changes = {"PYTHONPATH": paths, "PYTHONSAFEPATH": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        changes[SETTINGS] = ""  # this child is no part of a script that `hloscope run` follows
         if self._target or self._backend == "cpu":
             changes["JAX_PLATFORMS"] = "cpu"
         if self._target:  # it sees no real card, and leaves the user's dump alone

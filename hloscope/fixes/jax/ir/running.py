@@ -32,7 +32,7 @@ from hloscope.fixes.jax.ir.program import (
     While,
 )
 from hloscope.frameworks.loop_names import CHUNK_LOOP
-from hloscope.runtime.jax.private import zeros_of
+from hloscope.runtime.jax.private.functions import zeros_of
 
 
 def run(block: Block, *arguments: Any) -> list[Any]:

@@ -1,8 +1,4 @@
-"""Every private name of JAX and jaxlib that hloscope uses, apart from the agent's and those of `repro.py`.
-
-Any release of JAX may move one of them. So each is looked up only when it is needed, and a name that is gone becomes an
-error that says which feature is lost.
-"""
+"""Reads and redirects the way of a jitted function into the compiler."""
 
 from __future__ import annotations
 
@@ -16,25 +12,16 @@ import numpy
 
 from hloscope.model.errors import HloscopeError
 from hloscope.runtime.agent.patching import patched
+from hloscope.runtime.jax.private.missing import needed_for
 
 _PLANNING = "Compiling a function for a target", "Plan its dump instead."
 _PLAIN_OPTIONS = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames", "keep_unused")
 
 
 @contextlib.contextmanager
-def _needed_for(feature: str, advice: str = "Use another version of JAX.") -> Iterator[None]:
-    try:
-        yield
-    except (ImportError, AttributeError, KeyError) as error:
-        raise HloscopeError(
-            f"{feature} does not work with JAX {jax.__version__}, which lacks a private name ({error}). {advice}"
-        ) from None
-
-
-@contextlib.contextmanager
 def adding_compile_options(options: Callable[[], dict[str, object]]) -> Iterator[None]:
     """Every compilation in the block also gets the XLA options that `options` gives at that moment."""
-    with _needed_for("capture()", "Use analyze() or `hloscope run`."):
+    with needed_for("capture()", "Use analyze() or `hloscope run`."):
         from jax._src import compiler
 
         original = compiler.get_compile_options
@@ -51,7 +38,7 @@ def adding_compile_options(options: Callable[[], dict[str, object]]) -> Iterator
 @contextlib.contextmanager
 def before_compiling(notice: Callable[[Any, Any], None]) -> Iterator[None]:
     """Gives `notice` the StableHLO module and the compile options of every compilation in the block."""
-    with _needed_for(*_PLANNING):
+    with needed_for(*_PLANNING):
         from jax._src import compiler
 
         original = compiler.compile_or_get_cached
@@ -67,7 +54,7 @@ def before_compiling(notice: Callable[[Any, Any], None]) -> Iterator[None]:
 @contextlib.contextmanager
 def lowering_with_client(client: Callable[[], Any]) -> Iterator[None]:
     """To lower a host callback, JAX looks the platform up among those at hand. If `client` gives one, that is used."""
-    with _needed_for(*_PLANNING):
+    with needed_for(*_PLANNING):
         from jax.interpreters.mlir import ModuleContext
 
         original = ModuleContext.get_backend
@@ -76,7 +63,7 @@ def lowering_with_client(client: Callable[[], Any]) -> Iterator[None]:
         yield
 
 
-@_needed_for(*_PLANNING)
+@needed_for(*_PLANNING)
 def unplace_arguments(traced: Any, is_movable: Callable[[Any], bool]) -> None:
     """Makes a traced function forget where an argument lies, if `is_movable` says so of the argument's sharding."""
     traced._meta_tys_flat = [
@@ -94,7 +81,7 @@ class Lowering(NamedTuple):
     compiler_options: dict[str, Any]
 
 
-@_needed_for(*_PLANNING)
+@needed_for(*_PLANNING)
 def lowering_of(lowered: Any) -> Lowering:
     own = lowered._lowering
     devices, options = list(own._device_list or ()), dict(own._compiler_options_kvs)
@@ -103,7 +90,7 @@ def lowering_of(lowered: Any) -> Lowering:
 
 def compile_serialised(bytecode: bytes, serialised_options: bytes, devices: Sequence[Any]) -> None:
     """Compiles StableHLO for devices that need not be at hand. XLA's errors pass on."""
-    with _needed_for(*_PLANNING):
+    with needed_for(*_PLANNING):
         from jax.interpreters.mlir import ir, make_ir_context
         from jaxlib._jax import CompileOptions, DeviceAssignment, DeviceList
 
@@ -113,7 +100,7 @@ def compile_serialised(bytecode: bytes, serialised_options: bytes, devices: Sequ
         devices[0].client.compile(ir.Module.parse(bytecode), DeviceList(tuple(devices)), options)
 
 
-@_needed_for("Donating a function's arguments from outside")
+@needed_for("Donating a function's arguments from outside")
 def editable_copy(lowered: Any) -> tuple[Any, Any]:
     """Returns a copy of a lowered function, and the copy's own StableHLO module, which may be changed in place."""
     from jax.extend.mlir import ir
@@ -127,7 +114,7 @@ def editable_copy(lowered: Any) -> tuple[Any, Any]:
     return twin, module
 
 
-@_needed_for("Reading the options of a jitted function")
+@needed_for("Reading the options of a jitted function")
 def jit_options_of(jitted: Any) -> dict[str, Any]:
     """Returns the keywords with which `jax.jit` would jit another function as it did this one."""
     from jax.experimental.layout import Format
@@ -149,7 +136,7 @@ def jit_options_of(jitted: Any) -> dict[str, Any]:
 
 def zeros_of(aval: Any) -> Any:
     """Makes zeros with an abstract value's whole type, including its sharding and the mesh axes that it varies on."""
-    with _needed_for("Chunking"):
+    with needed_for("Chunking"):
         from jax.interpreters.ad import Zero, instantiate_zeros
     return instantiate_zeros(Zero(aval))
 
