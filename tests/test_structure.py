@@ -85,11 +85,11 @@ def private_jax_names(file):
     yield from filter(re.compile(r"jax\.(_[a-z]|interpreters)|jaxlib\b").match, modules)
 
 
-def test_private_jax_names_are_in_one_file_and_one_in_the_agent():
+def test_private_jax_names_are_in_one_folder_and_one_file_of_the_agent():
     package = ROOT / "hloscope"
     files = package.rglob("*.py")
     assert {file.relative_to(package).as_posix() for file in files if any(private_jax_names(file))} == {
-        "runtime/jax/private.py",
+        *(f"runtime/jax/private/{name}.py" for name in ("arrays", "functions", "programs")),
         "runtime/agent/jax_private.py",
         "runtime/repro.py",  # it goes into a bundle, and runs without hloscope
     }

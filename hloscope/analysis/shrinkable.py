@@ -28,7 +28,10 @@ def pointer_to_shrink(explanation: Explanation) -> str:
     ]
     if not mended or not any(joint_saving_bytes(explanation, some) for some in (mended[:1], mended)):
         return ""
-    return f"hloscope.shrink({arguments}) can apply the remedy for {mended[0].cause}, and compiles to confirm it."
+    way = f"hloscope.shrink({arguments})"
+    if explanation.record.ending is not None:  # the module comes from a captured script or cell
+        way = f"The option --shrink, or {way},"
+    return f"{way} can apply the remedy for {mended[0].cause}, and compiles to confirm it."
 
 
 def _is_too_old(explanation: Explanation) -> bool:

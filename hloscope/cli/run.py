@@ -127,7 +127,8 @@ def _show(result: Run, arguments: argparse.Namespace) -> None:
         from hloscope.render.terminal.explanation import show
         from hloscope.render.terminal.script import dry_run_parts
 
-        show(["", *dry_run_parts(result.followed, result.target and result.target.name)], stderr=as_json)
+        target = result.target.name if result.target else None
+        show(["", *dry_run_parts(result.followed, target, result.outcome.status)], stderr=as_json)
     if as_json and analysis:
         failures = diagnosis.to_dict()["failures"] if diagnosis else []
         programs = [dataclasses.asdict(program) for _, program in result.followed.programs]

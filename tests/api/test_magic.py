@@ -26,7 +26,7 @@ def explain(tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     shell = InteractiveShell(config=Config(HistoryManager={"enabled": False}))
     shell.extension_manager.load_extension("hloscope")
-    yield lambda cell: shell.run_cell_magic("hloscope", "", cell)
+    yield lambda cell, line="": shell.run_cell_magic("hloscope", line, cell)
     shell.restore_sys_module_state()
 
 
@@ -34,6 +34,12 @@ def test_a_program_comes_before_an_operation_on_its_results(explain):
     analysis = explain(SAMPLER + "scaled = draws * 2")
     assert analysis.module == "jit_sampler"
     assert any("jit_multiply" in note and "500 KiB" in note for note in analysis.notes)
+
+
+def test_the_magic_shrinks_a_cell_and_keeps_the_dump_of_what_ran(explain, tmp_path):
+    cell = "import jax, jax.numpy as jnp\nnearest = jax.jit(lambda x: jnp.sort(x @ x.T)[:, -2])(jnp.ones((512, 8)))"
+    assert explain(cell, f"--shrink --budget 512KiB '{tmp_path}/a b'").allocated_bytes <= 512 << 10
+    assert hloscope.load(tmp_path / "a b").allocated_bytes <= 512 << 10
 
 
 def test_a_far_larger_operation_is_explained(explain):

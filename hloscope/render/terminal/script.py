@@ -16,9 +16,11 @@ _MOST_ROWS = 8
 _MOST_FILES = 5
 
 
-def dry_run_parts(followed: Followed, target: str | None) -> Iterator[RenderableType]:
+def dry_run_parts(followed: Followed, target: str | None, status: int) -> Iterator[RenderableType]:
+    """`status` is the command's own."""
     programs = [program for _, program in followed.programs]
-    yield line(_headline(programs, target), "bold red" if any(each.fits is False for each in programs) else "bold")
+    headline = _headline(programs, target, is_whole=not status and not followed.dry_status)
+    yield line(headline, "bold red" if any(each.fits is False for each in programs) else "bold")
     grid = table("", "", ">", "", header=False)
     is_shown = [at < _MOST_ROWS or each.has_gradient or bool(each.problem) for at, each in enumerate(programs)]
     for program in (each for each, shown in zip(programs, is_shown, strict=True) if shown):
@@ -35,13 +37,15 @@ def dry_run_parts(followed: Followed, target: str | None) -> Iterator[Renderable
     yield from (line(text, "yellow") for text in _notes(followed, target))
 
 
-def _headline(programs: Sequence[ScriptProgram], target: str | None) -> str:
+def _headline(programs: Sequence[ScriptProgram], target: str | None, *, is_whole: bool) -> str:
     if not programs:
         return "The script compiled no program of any size worth planning."
     basis = f"planned for {target}" if target else "compiled for this machine's CPU"
     listed = f"{counted(len(programs), 'program')}, {basis}"
     if over := sum(program.fits is False for program in programs):
         return f"It does not fit. {over} of {listed}, {'needs' if over == 1 else 'need'} too much:"
+    if not is_whole:
+        return f"The dry run is incomplete, so it cannot say that the script fits. It saw {listed}:"
     return f"It fits. {listed}:" if all(program.fits for program in programs) else f"{listed}:"
 
 
