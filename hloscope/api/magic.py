@@ -14,16 +14,20 @@ from hloscope.model.errors import HloscopeError
 
 
 def register(shell: Any) -> None:
-    from IPython.core import magic_arguments
+    from IPython.core.magic_arguments import MagicArgumentParser
 
-    @magic_arguments.magic_arguments()
-    @magic_arguments.argument("directory", nargs="*", metavar="DIR", help="keep the dump here")
-    @magic_arguments.argument("--shrink", action="store_true", help="rewrite each step that would not fit")
-    @magic_arguments.argument("--budget", metavar="SIZE", help="for one step; it implies --shrink")
-    @magic_arguments.argument("--plan", metavar="FILE", help="make the edits of a saved plan, with no search")
+    parser = MagicArgumentParser("hloscope")
+    parser.add_argument("directory", nargs="*")
+    parser.add_argument("--shrink", action="store_true")
+    parser.add_argument("--budget")
+    parser.add_argument("--plan")
+
     def hloscope(line: str, cell: str) -> Analysis | None:
-        """Run the cell and explain the largest program that it compiled."""
-        given, result = magic_arguments.parse_argstring(hloscope, line), list[Any]()
+        """Run the cell and explain the largest program that it compiled.
+
+        `%%hloscope DIR` keeps the dump. `--shrink`, `--budget SIZE` and `--plan FILE` do what `shrinking` does.
+        """
+        given, result = parser.parse_argstring(line), list[Any]()
         directory, budget, plan = (
             text and text.strip("'\"") for text in (" ".join(given.directory), given.budget, given.plan)
         )

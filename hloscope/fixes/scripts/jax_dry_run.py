@@ -34,7 +34,7 @@ class DryRun:
         self._session, self._course, self._target = session, course, functools.cache(target)
         self._stand_ins = StandIns(course.note_made_up, course.before_read)
         self._outlines: weakref.WeakKeyDictionary[Any, Outline] = weakref.WeakKeyDictionary()
-        self._lowered: dict[tuple[Any, ...], tuple[Lowered, bool]] = {}
+        self._lowered: dict[Program, tuple[Lowered, bool]] = {}
         self._largest_bytes = LARGE_ARRAY_BYTES
 
     @contextlib.contextmanager
@@ -47,10 +47,9 @@ class DryRun:
 
     def _lower(self, program: Program) -> tuple[Lowered, bool]:
         """The flag says whether the program may run. Otherwise it is lowered for the target alone."""
-        key = (program.jaxpr, program.in_shardings, program.out_shardings, program.donated, program.options)
-        if (key := (*key, program.devices, program.mesh)) not in self._lowered:
-            self._lowered[key] = self._lower_anew(program)
-        return self._lowered[key]
+        if program not in self._lowered:
+            self._lowered[program] = self._lower_anew(program)
+        return self._lowered[program]
 
     def _lower_anew(self, program: Program) -> tuple[Lowered, bool]:
         opened, target = self._opened(program), self._target()
@@ -101,7 +100,7 @@ class DryRun:
         if self._session is None:
             return False
         target = self._target()
-        step = JaxStep(program, outline, jax.local_devices()[0], target, lambda: target and target.pool_bytes)
+        step = JaxStep(program, outline, jax.local_devices()[0], target, lambda: target.pool_bytes if target else None)
         budget_bytes = self._session.options.budget_bytes or MOST_TIMES_ITS_VALUES * _LARGE_PROGRAM_BYTES
         least_bytes = min(self._largest_bytes, _LARGE_PROGRAM_BYTES, budget_bytes // MOST_TIMES_ITS_VALUES)
         if not outline.has_gradient and outline.value_bytes <= least_bytes:

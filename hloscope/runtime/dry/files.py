@@ -116,8 +116,9 @@ class FileGuard:
         def check_open(path: Any, mode: Any) -> None:
             self.before_write(path, appends="a" in os.fsdecode(mode))
 
-        checks = {name: functools.partial(check, positions) for name, positions in _TENSORFLOW_PATHS.items()}
-        for name, own in {**checks, "WritableFile": check_open}.items():
+        stack.enter_context(patched(native, "WritableFile", functools.partial(_preceded, check_open)))
+        for name, positions in _TENSORFLOW_PATHS.items():
+            own = functools.partial(check, positions)
             stack.enter_context(patched(native, name, functools.partial(_preceded, own)))
 
 

@@ -61,7 +61,7 @@ def followed_in(reports: Mapping[str, Json], folder: str) -> Followed:
         for told in report.get("programs", ())
     ]
     programs.sort(key=lambda pair: -(pair[1].original_bytes or 0))
-    ending = next((report["dry_ending"] for report in reports.values() if "dry_ending" in report), {})
+    ending: Json = next((report["dry_ending"] for report in reports.values() if "dry_ending" in report), {})
     paths = (path for report in reports.values() for path in report.get("written", ()))
     written = tuple(path for path in paths if os.path.isfile(path) and not path.startswith(folder + os.sep))
     return Followed(tuple(programs), ending.get("reason"), ending.get("is_early", False), written, bool(reports))

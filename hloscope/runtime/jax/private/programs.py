@@ -63,7 +63,7 @@ class Program:
     keeps_unused: bool
     is_inline: bool
     options: tuple[tuple[str, Any], ...]
-    lower_with_jax: Callable[..., Any]
+    lower_with_jax: Callable[..., Any] = field(compare=False)
     devices: tuple[Any, ...] | None = None
     """The caller of `compile` gives these for a program on an abstract mesh."""
 
