@@ -1,9 +1,14 @@
-"""A roofline estimate of time: a kernel takes as long as its arithmetic or its memory traffic, whichever is more."""
+"""A roofline estimate of time.
+
+A kernel takes as long as its matrix products, its other arithmetic or its memory traffic, whichever is most. To that
+comes a delay that does not shrink with its arrays, which is what a loop over small parts pays for on every trip.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from hloscope.memory.schedule import Region
 from hloscope.memory.timeline import Timeline
@@ -16,10 +21,37 @@ _MATH_EFFICIENCY, _MEMORY_EFFICIENCY, _LINK_EFFICIENCY = 0.65, 0.85, 0.8
 _PRODUCTS_IN_A_COMPLEX_ONE = 4
 _LAUNCH_SECONDS = 2e-6
 """Every kernel takes this long to start and to drain, beside its work."""
+# These two were fitted to the times of benchmarks/production.py on an H100. Only a GPU's chip has figures for them.
+_CYCLES_FOR_AN_OP = 350
+"""A thread runs the ops of a fusion one after another, so a long fusion is slow however few entries it has."""
+_ENTRIES_IN_A_CYCLE = 12
+"""A core computes this many entries of one op. It has more lanes, but indexing and bounds checks take most of them."""
+_WITHOUT_ARITHMETIC = frozenset(
+    ("bitcast", "broadcast", "constant", "custom-call", "dot", "get-tuple-element", "parameter", "reshape", "tuple")
+)
+_SLICES = ("slice", "dynamic-slice", "gather")
+_WALKED_OPERAND = {"reduce": 0, "dynamic-update-slice": 1, "scatter": -1}
+"""These ops work through the entries of that operand, and not through those of their result."""
 
 
-def kernel_seconds(device: Device, math_seconds: float, touched_bytes: float) -> float:
-    return max(math_seconds, traffic_seconds(device, touched_bytes)) + (_LAUNCH_SECONDS if touched_bytes else 0.0)
+class Arithmetic(NamedTuple):
+    """The ops of a kernel apart from matrix products, and the entries that they compute together."""
+
+    ops: int = 0
+    entries: float = 0
+
+
+def kernel_seconds(
+    device: Device, math_seconds: float, touched_bytes: float, arithmetic: Arithmetic | None = None
+) -> float:
+    work_seconds = max(math_seconds, traffic_seconds(device, touched_bytes))
+    if not touched_bytes:
+        return work_seconds
+    if arithmetic and device.chip:
+        hertz = device.chip.clock_ghz * 1e9
+        work_seconds = max(work_seconds, arithmetic.entries / (_ENTRIES_IN_A_CYCLE * device.chip.cores * hertz))
+        work_seconds += arithmetic.ops * _CYCLES_FOR_AN_OP / hertz
+    return work_seconds + _LAUNCH_SECONDS
 
 
 def traffic_seconds(device: Device, size_bytes: float) -> float:
@@ -84,7 +116,7 @@ class TimeModel:
         sizes = [buffer.size_bytes for buffer in touched if not buffer.is_workspace]
         for op in ops:
             sizes = self._less_unsliced(op, sizes)
-        return kernel_seconds(self._device, sum(map(self._math_seconds, ops)), sum(sizes))
+        return kernel_seconds(self._device, sum(map(self._math_seconds, ops)), sum(sizes), _arithmetic(ops))
 
     def _less_unsliced(self, op: Instruction, sizes: list[int]) -> list[int]:
         """A kernel that reads or writes one slice does not touch the rest."""
@@ -117,6 +149,24 @@ class TimeModel:
 def _is_kernel(instruction: Instruction) -> bool:
     """Control flow only hands on its operands, and the second half of an asynchronous op only waits."""
     return instruction.opcode not in CONTROL_FLOW and not instruction.opcode.endswith("-done")
+
+
+def _arithmetic(ops: Sequence[Instruction]) -> Arithmetic:
+    """An op is computed only for the share of its entries that its readers need, which is less under a slice."""
+    sizes = {op.name: max((math.prod(array.dimensions) for array in op.shape.arrays()), default=0) for op in ops}
+    needed: dict[str, float] = {}
+    count, entries = 0, 0.0
+    for op in reversed(ops):
+        share, size = min(needed.get(op.name, 1), 1), sizes[op.name]
+        operands = [split_operand(operand)[0] for operand in op.operands]
+        for name in operands:
+            part = size / max(sizes.get(name, size), 1) if op.opcode in _SLICES else 1
+            needed[name] = needed.get(name, 0) + share * part
+        if op.opcode in _WALKED_OPERAND and len(operands) > 1:
+            size = sizes.get(operands[_WALKED_OPERAND[op.opcode]], 0)
+        if op.opcode not in _WITHOUT_ARITHMETIC:
+            count, entries = count + 1, entries + share * size
+    return Arithmetic(count, entries)
 
 
 def _convolution_products(target: str, kernel_labels: str, left: Shape, right: Shape, result: Shape) -> float:

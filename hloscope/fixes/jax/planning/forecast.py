@@ -21,7 +21,7 @@ from hloscope.fixes.jax.ir.program import Block, Cond, Label, Loop, Op, Primitiv
 from hloscope.fixes.jax.ir.running import summing_type
 from hloscope.fixes.jax.parts.axes import ELEMENTWISE, REDUCTIONS
 from hloscope.memory.spans import series
-from hloscope.memory.time_model import kernel_seconds, product_seconds
+from hloscope.memory.time_model import Arithmetic, kernel_seconds, product_seconds
 
 _VIEWS = frozenset(
     [
@@ -45,6 +45,7 @@ _SLOW = frozenset(("exp", "log", "sqrt", "rsqrt", "div", "sin", "cos", "tanh", "
 _UPDATES = frozenset(("dynamic_update_slice", "scatter", "scatter-add", "sort"))
 _FUSING = _FUSED | _VIEWS - {"barrier"} | REDUCTIONS.keys() | _UPDATES
 """These ops compute their operands as they go."""
+_ARITHMETIC = _FUSED - _PATTERNS | REDUCTIONS.keys()
 _ELEMENT_TYPES = {"float32": "f32", "float64": "f64", "complex64": "c64", "complex128": "c128"}
 
 
@@ -109,6 +110,7 @@ class Forecaster:
         demanded, results = _demanded(block), set(block.outputs)
         sources: dict[Value, frozenset[Value]] = {}  # for a value that is not stored, those that it is made from
         traffic: dict[Value, int] = {}  # and how many of their bytes it reads
+        unpaid: dict[Value, list[int]] = {}  # and the entries of its ops, until the first kernel that computes it
         sizes = {value: value.size_bytes // self._share(None, value) for value in block.inputs}
         moments: list[tuple[float, int]] = []
         bodies: list[tuple[int, Op, Forecast]] = []
@@ -123,9 +125,11 @@ class Forecaster:
             made_bytes = sum(sizes[value] for value in op.outputs)
             if op.name in _SLICES:
                 read_bytes = min(read_bytes, made_bytes)
+            fused = [*self._entries(op), *(entries for value in inputs for entries in unpaid.pop(value, ()))]
             if op.name in _VIEWS or (op.name in _FUSED and not self._is_stored(op, block, read, sizes, demanded)):
                 sources.update(dict.fromkeys(op.outputs, read))
                 traffic.update(dict.fromkeys(op.outputs, read_bytes))
+                unpaid.update(dict.fromkeys(op.outputs[:1], fused))
                 if not results.isdisjoint(op.outputs):
                     results |= read
                 continue
@@ -133,7 +137,7 @@ class Forecaster:
             for body, trips in self._bodies(op):
                 bodies.append((len(moments), op, body))
                 moments += [(seconds * trips, size_bytes) for seconds, size_bytes in body.moments]
-            moments.append((self._own_seconds(op, read_bytes, sizes), 0))
+            moments.append((self._own_seconds(op, read_bytes, sizes, Arithmetic(len(fused), sum(fused))), 0))
             first.update(dict.fromkeys(op.outputs, start))
             last.update(dict.fromkeys((*op.outputs, *read), len(moments) - 1))
             replacing += [(value, read) for value in _may_overwrite(op)]
@@ -151,6 +155,13 @@ class Forecaster:
         spans = [(first[v], last[v], Held(block.makers[v], v, sizes[v], ())) for v in stored]
         live = series(((begin, end, held.size_bytes) for begin, end, held in spans), len(moments))
         return Forecast([(s, inner + own) for (s, inner), own in zip(moments, live, strict=True)], spans, bodies)
+
+    def _entries(self, op: Op) -> list[int]:
+        """Gives the entries that an op computes, or nothing if it is no arithmetic of a fusion."""
+        if op.name not in _ARITHMETIC or not op.outputs:
+            return []
+        value = op.inputs[0] if op.name in REDUCTIONS else op.outputs[0]
+        return [value.size // self._share(op, value)]
 
     def _length(self, op: Op) -> int:
         return sum(len(body.moments) for body, _ in self._bodies(op))
@@ -190,7 +201,7 @@ class Forecaster:
         trips = op.length if isinstance(op, Scan) else op.split.units // op.split.size if isinstance(op, Loop) else 1
         return [(body, trips if body is bodies[0] else 1) for body in bodies]
 
-    def _own_seconds(self, op: Op, read_bytes: int, sizes: dict[Value, int]) -> float:
+    def _own_seconds(self, op: Op, read_bytes: int, sizes: dict[Value, int], arithmetic: Arithmetic) -> float:
         made_bytes = sum(sizes[value] for value in op.outputs)
         if isinstance(op, Loop):  # each trip counts, writes its part of the stacks, and adds to the sums
             trips = -(-op.split.units // op.split.size)
@@ -206,7 +217,7 @@ class Forecaster:
         element_type = _ELEMENT_TYPES.get(str(op.inputs[0].aval.dtype)) if _products(op) else None
         share = self._share(op, op.outputs[0]) if op.outputs else 1
         math_seconds = product_seconds(self._device, _products(op) / share, element_type)
-        return kernel_seconds(self._device, math_seconds, read_bytes + made_bytes)
+        return kernel_seconds(self._device, math_seconds, read_bytes + made_bytes, arithmetic)
 
 
 def _demanded(block: Block) -> set[Value]:
