@@ -6,7 +6,7 @@ is counted over the whole run and not only at the peak, so that an edit also gai
 
 Microbatches and local edits are rivals, and whichever is taken first tends to shut out the other. So each kind of
 wide chunks opens a plan of its own, and one more plan does without them. Every part launches all its kernels again, so
-the best of these plans gets a last rival with fewer parts and more local edits.
+the best of these plans gets rivals with fewer parts and more local edits, and with more parts and fewer.
 """
 
 from __future__ import annotations
@@ -94,45 +94,51 @@ class Planner:
         wide = [move for move in self._moves(start, ratio, goal) if move[0].stage is Stage.WIDE_CHUNKS]
         openings = [start, *(self.draft({**goal.kept, option: level}) for option, level in wide[:_MOST_OPENINGS])]
         drafts = [self._trimmed(self._grown(draft, goal, may_widen=draft is not start), goal) for draft in openings]
-        drafts += self._with_fewer_parts(min(drafts, key=lambda draft: _rank(draft, goal.target_bytes)), goal)
+        drafts += self._with_other_counts(min(drafts, key=lambda draft: _rank(draft, goal.target_bytes)), goal)
         lowest = min(draft.forecast.peak_bytes for draft in drafts)
         enough = max(goal.target_bytes, lowest + self._slack(lowest, goal) if lowest > goal.target_bytes else 0)
         return sorted(drafts, key=lambda draft: _rank(draft, enough))
 
-    def _with_fewer_parts(self, draft: Draft, goal: Goal) -> Iterator[Draft]:
-        """Takes the wide chunks of a plan that fits one level down, and lets local edits make up for that."""
-        for option, level in draft.levels.items():
-            if option.stage is Stage.WIDE_CHUNKS and level > 1 and draft.forecast.peak_bytes <= goal.target_bytes:
-                coarser = self.draft({**draft.levels, option: level - 1})
-                yield self._trimmed(self._grown(coarser, goal, may_widen=False), goal)
+    def _with_other_counts(self, draft: Draft, goal: Goal) -> Iterator[Draft]:
+        """Takes the wide chunks of a plan that fits one level down or up, and chooses the local edits anew."""
+        wide = {option: level for option, level in draft.levels.items() if option.stage is Stage.WIDE_CHUNKS}
+        has_local_edits = len(draft.levels) > len({**goal.kept, **wide})
+        for option, level in wide.items() if draft.forecast.peak_bytes <= goal.target_bytes else ():
+            for other in (level - 1, level + 1) if has_local_edits else (level - 1,):
+                if 1 <= other <= option.levels:
+                    opening = self.draft({**goal.kept, **wide, option: other})
+                    yield self._trimmed(self._grown(opening, goal, may_widen=False), goal)
 
     def _slack(self, peak_bytes: float, goal: Goal) -> float:
         return LEAST_GAIN * (peak_bytes + goal.fixed_bytes)
 
     def _grown(self, draft: Draft, goal: Goal, *, may_widen: bool) -> Draft:
-        """Cheap moves can lead to a dead end. The quickest move on the way that met the target is then taken."""
-        fitting: list[Draft] = []
+        """Cheap moves can lead to a dead end. It then goes on from the move that it passed over and that came nearest."""
+        nearest = draft
         for _ in range(_MOST_ROUNDS):
             peak_bytes = draft.forecast.peak_bytes
             if peak_bytes <= goal.target_bytes:
-                return draft
+                break
             aim = max(goal.target_bytes, peak_bytes / _LONGEST_STRIDE)
             moves = [
                 self.draft({**draft.levels, option: level})
                 for option, level in self._moves(draft, peak_bytes / aim, goal)
                 if may_widen or option.stage is not Stage.WIDE_CHUNKS
             ]
-            fitting += [move for move in moves if move.forecast.peak_bytes <= goal.target_bytes]
+            nearest = min([nearest, *moves], key=lambda move: _rank(move, goal.target_bytes))
             excess, least_gain = self._excess(draft, aim), min(self._slack(peak_bytes, goal), peak_bytes - aim) / 2
             worths = {
                 at: gain / max(move.forecast.seconds - draft.forecast.seconds, _FREE_SHARE * self._plain_seconds)
                 for at, move in enumerate(moves)
                 if (gain := excess - self._excess(move, aim)) > least_gain
             }
-            if not worths:
+            if worths:
+                draft = moves[max(worths, key=worths.__getitem__)]
+            elif nearest.forecast.peak_bytes <= max(goal.target_bytes, peak_bytes - self._slack(peak_bytes, goal)):
+                draft = nearest
+            else:
                 break
-            draft = moves[max(worths, key=worths.__getitem__)]
-        return min(fitting, key=lambda move: move.forecast.seconds, default=draft)
+        return draft
 
     def _moves(self, draft: Draft, ratio: float, goal: Goal) -> Iterator[tuple[Option, int]]:
         for option, level in draft.levels.items():
