@@ -113,7 +113,7 @@ class Planner:
         return LEAST_GAIN * (peak_bytes + goal.fixed_bytes)
 
     def _grown(self, draft: Draft, goal: Goal, *, may_widen: bool) -> Draft:
-        """Cheap moves can lead to a dead end. It then goes on from the move that it passed over and that came nearest."""
+        """Cheap moves can lead to a dead end. The plan then goes on from the move that came nearest to the target."""
         nearest = draft
         for _ in range(_MOST_ROUNDS):
             peak_bytes = draft.forecast.peak_bytes
