@@ -24,7 +24,8 @@ def pointer_to_shrink(explanation: Explanation) -> str:
     mended = [
         suspect
         for suspect in explanation.diagnosis.suspects
-        if kinds_against(suspect.cause, subject) and not suspect.remedy.is_beyond_shrink
+        if (kinds_against(suspect.cause, subject) or kinds_against(suspect.cause, JAX))
+        and not suspect.remedy.is_beyond_shrink
     ]
     if not mended or not any(joint_saving_bytes(explanation, some) for some in (mended[:1], mended)):
         return ""

@@ -26,6 +26,8 @@ _CAUSES_OF_KIND = {
         "recompute_loop_groups": ("loop_residuals", "stacked_weights"),
     },
 }
+PROGRAM_KINDS = frozenset((*_CAUSES_OF_KIND[JAX], "compiler_option"))
+"""These edit the differentiated program, so Keras and TensorFlow get them too, after their own."""
 
 
 def kinds_against(cause: str, subject: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -10,8 +11,11 @@ from hloscope.analysis.added_work import added_work, estimated_seconds, timing_d
 from hloscope.analysis.explanation import Explanation
 from hloscope.analysis.fit import fits_budget, is_within_error
 from hloscope.fixes.search import Candidate, Change, Outcome, Problem
+from hloscope.frameworks.base import TENSORFLOW
+from hloscope.frameworks.libraries import KERAS, library_of
 from hloscope.model.devices import Device
 from hloscope.model.hlo import Source
+from hloscope.model.roles import Role
 
 
 @dataclass(frozen=True)
@@ -130,5 +134,39 @@ class Account:
 
 
 def account_of(problem: Problem, outcome: Outcome, *, is_given: bool = False) -> Account:
-    obstacles = () if outcome.fits(outcome.best) or is_given else tuple(problem.obstacles(outcome.best))
-    return Account(outcome, tuple(dict.fromkeys(problem.notes)), obstacles, is_given)
+    obstacles: list[str] = []
+    if not outcome.fits(outcome.best) and not is_given:
+        obstacles += problem.obstacles(outcome.best)
+        obstacles += _batch_that_fits(outcome.best.explanation, outcome.budget_bytes) if outcome.budget_bytes else ()
+    return Account(outcome, tuple(dict.fromkeys(problem.notes)), tuple(obstacles), is_given)
+
+
+def _batch_that_fits(explanation: Explanation, budget_bytes: int) -> Iterator[str]:
+    """Takes the first axis of the largest input for the batch."""
+    timeline, roles = explanation.timeline, explanation.roles
+    arrays = [buffer for buffer in timeline.residents if buffer.value.shape.dimensions]
+    data = [buffer for buffer in arrays if roles and roles.of(buffer) in (Role.INPUTS, Role.OUTPUTS)]
+    inputs = [buffer for buffer in data if buffer.allocation.parameter is not None]
+    if not inputs:
+        return
+    batch = max(inputs, key=lambda buffer: buffer.size_bytes).value.shape.dimensions[0]
+    growing_bytes = sum(buffer.size_bytes for buffer in data if buffer.value.shape.dimensions[0] == batch)
+    fixed_bytes = sum(buffer.size_bytes for buffer in timeline.residents) - growing_bytes
+    fitting = batch * (budget_bytes - fixed_bytes) // max(timeline.allocated_bytes - fixed_bytes, 1)
+    if 0 < fitting < batch:
+        yield (
+            f"With these edits, a batch of about {fitting:,} on each device would fit in place of {batch:,}. That is "
+            "an estimate, which takes the temporaries to grow with the first axis of the largest input."
+            f"{_accumulation(explanation, batch, fitting)}"
+        )
+
+
+def _accumulation(explanation: Explanation, batch: int, fitting: int) -> str:
+    if explanation.framework.name != TENSORFLOW and library_of(explanation.dump.optimised) != KERAS:
+        return ""
+    steps = -(-batch // fitting)
+    return (
+        f" To still update once for every {batch:,} examples, train on batches of {-(-batch // steps):,} with "
+        f"gradient_accumulation_steps={steps} in a Keras 3 optimizer. That holds one more copy of the weights, and "
+        "batch statistics are then those of the smaller batch."
+    )

@@ -42,8 +42,10 @@ class Problem(Protocol):
     subject: str
     name: str
     """These two say which step a plan is for."""
-    notes: list[str]
-    """Whole sentences on what was left alone, and why. The list grows as the search goes on."""
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """Whole sentences on what was left alone, and why. The list grows as the search goes on."""
 
     def proposals(self, outcome: Outcome) -> Iterator[Edits]:
         """Yields whole plans. Each is compiled, and entered in `outcome`, before the next is asked for."""

@@ -9,6 +9,7 @@ from hloscope.analysis.explanation import Explanation
 from hloscope.analysis.shrinkable import OLDEST_JAX, OLDEST_TENSORFLOW_ON_CPU
 from hloscope.fixes.search import Candidate, EditingProblem
 from hloscope.fixes.task import Task
+from hloscope.fixes.two_levels import TwoLevels
 from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.model.errors import HloscopeError
 from hloscope.model.targets import Target
@@ -54,7 +55,7 @@ def _problem(task: Task, framework: str, before: Explanation) -> EditingProblem:
     if is_keras_model(task.function):
         from hloscope.fixes.keras.problem import KerasProblem
 
-        return KerasProblem(task, before)
+        return TwoLevels(KerasProblem(task, before), before)
     if framework == JAX:
         check_jax_version()
         from hloscope.fixes.jax.function_problem import FunctionProblem
@@ -63,7 +64,7 @@ def _problem(task: Task, framework: str, before: Explanation) -> EditingProblem:
 
     from hloscope.fixes.tensorflow.problem import TensorFlowProblem
 
-    return TensorFlowProblem(task, before)
+    return TwoLevels(TensorFlowProblem(task), before)
 
 
 def _check_schedule(explanation: Explanation) -> None:

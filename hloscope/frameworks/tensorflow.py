@@ -45,6 +45,8 @@ class TensorFlow(Framework):
 
     def phase(self, op_name: str) -> Phase:
         """A forward op has no mark: only its readers tell it from one outside the tape."""
+        if "/rematted_computation" in op_name:  # in a step that `shrink` has edited
+            return Phase.RECOMPUTED
         if "gradient_tape/" in op_name or op_name.startswith("gradients/"):
             return Phase.BACKWARD
         return Phase.UPDATE if any(mark in f"/{op_name}" for mark in _UPDATES) else Phase.UNMARKED

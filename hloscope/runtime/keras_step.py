@@ -38,6 +38,8 @@ class KerasSubject:
     framework: str
     can_donate: bool = False
     """The step donates its state already, and the batch is not ours to give away."""
+    around: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    """The step is made and traced inside this block, which may edit the model."""
 
     def dump(self, directory: str, options: Options) -> None:
         with self.step() as step:
@@ -98,7 +100,8 @@ class KerasSubject:
             vars(model).update({name: twins.get(id(each), each) for name, each in own.items()})
             if not model.optimizer.built and (self.framework == JAX or len(own) == 1):
                 model.optimizer.build(model.trainable_variables)
-            yield self._jax_step() if self.framework == JAX else self._tensorflow_step()
+            with self.around():
+                yield self._jax_step() if self.framework == JAX else self._tensorflow_step()
         finally:
             vars(model).update(own)
 

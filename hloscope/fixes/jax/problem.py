@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any
 
 import jax
 
@@ -18,7 +19,7 @@ from hloscope.dumps.files import ModuleFiles
 from hloscope.fixes.jax import drafts, jitted
 from hloscope.fixes.jax.catalog import batches, with_edits
 from hloscope.fixes.jax.ir.program import Block
-from hloscope.fixes.jax.planning.obstacles import batch_that_fits, why_buffers_remain
+from hloscope.fixes.jax.planning.obstacles import why_buffers_remain
 from hloscope.fixes.jax.planning.planner import Planner
 from hloscope.fixes.jax.planning.proposals import Proposals
 from hloscope.fixes.jax.replay import first_line, rewriting
@@ -45,6 +46,8 @@ class JaxProblem(ABC):
     """A subclass says how its kind of step is traced and compiled with a change."""
 
     subject = JAX
+    _is_jitted_by_us = True
+    """Only then can the step take compiler options, and be drafted."""
 
     def __init__(self, task: Task, before: Explanation, name: str) -> None:
         self._task, self._before = task, before
@@ -52,7 +55,6 @@ class JaxProblem(ABC):
         self._devices = module.partitions if module else 1
         self.name = name
         self.notes: list[str] = []
-        self._budget_bytes: int | None = None
         self._drafts: dict[Edits, Callable[[], tuple[ModuleFiles, Explanation]]] = {}
 
     @abstractmethod
@@ -60,13 +62,12 @@ class JaxProblem(ABC):
         """Traces the step's pure function with the change made, unless that function cannot be reached."""
 
     @abstractmethod
-    def subject_with(self, change: jitted.Change, xla: Mapping[str, object]) -> JaxSubject: ...
+    def subject_with(self, change: jitted.Change, xla: Mapping[str, object]) -> Any: ...
 
     def proposals(self, outcome: Outcome) -> Iterator[Edits]:
-        self._budget_bytes = outcome.budget_bytes
         try:
-            proposals = Proposals(self._planner, outcome)
-            if drafts.wants_drafts(self._task):
+            proposals = Proposals(self._planner, outcome, takes_options=self._is_jitted_by_us)
+            if self._is_jitted_by_us and drafts.wants_drafts(self._task):
                 yield from self._drafted(proposals, outcome)
                 self._confirm_original(outcome)
             else:
@@ -140,8 +141,7 @@ class JaxProblem(ABC):
         if "_planner" not in vars(self):  # the function could not be traced, and a note says so
             return []
         original, edited = (self._planner.applied(edits).block for edits in ((), best.edits))
-        reasons = why_buffers_remain(original, edited, best.explanation, self._devices)
-        return [*reasons, *(batch_that_fits(best.explanation, self._budget_bytes) if self._budget_bytes else ())]
+        return list(why_buffers_remain(original, edited, best.explanation, self._devices))
 
     @functools.cached_property
     def _planner(self) -> Planner:
@@ -156,7 +156,19 @@ class JaxProblem(ABC):
 
     def _options(self, edits: Edits) -> Mapping[str, bool | int | str]:
         dump = self._before.dump
+        if not self._is_jitted_by_us:
+            return {}
         return options_for(edits, dump.backend, listed_in(os.path.dirname(dump.path), DISABLED_PASSES))
+
+
+class InnerProblem(JaxProblem):
+    """The problem of a step that Keras or TensorFlow compiles."""
+
+    _is_jitted_by_us = False
+
+    def working(self) -> contextlib.AbstractContextManager[None]:
+        """Every other method must be called inside this block."""
+        return contextlib.nullcontext()
 
 
 def options_for(edits: Edits, backend: str | None, disabled: Sequence[str]) -> Mapping[str, bool | int | str]:

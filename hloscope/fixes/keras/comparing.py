@@ -17,6 +17,7 @@ import numpy
 
 from hloscope.fixes.keras.hooks import replaced
 from hloscope.fixes.keras.regions import whole_step
+from hloscope.fixes.plan import Edits
 from hloscope.fixes.verification import Verification, largest_difference, seconds_a_call
 from hloscope.model.errors import HloscopeError
 from hloscope.runtime.keras_step import KerasSubject
@@ -45,17 +46,20 @@ class _Outcome:
 
 
 def compare(
-    subject: KerasSubject, before: AbstractContextManager[Any], after: AbstractContextManager[Any]
+    subject: KerasSubject, before: AbstractContextManager[Any], after: AbstractContextManager[Any], planned: Edits
 ) -> Verification:
-    """Runs the step inside `before`, where the model is plain, and again inside `after`, where it is edited."""
+    """Runs the step inside `before`, where the model is plain, and again inside `after`, where it is edited.
+
+    The planner's edits are made on top of that.
+    """
     leaves = [leaf for leaf in keras.tree.flatten(subject.args) if leaf is not None]
     if not all(hasattr(leaf, "__array__") for leaf in leaves):
         raise HloscopeError("verify() runs the step, so it takes a batch of real arrays, as in verify(x, y).")
     with subject.step() as step:
         with before:
-            wanted = _run(subject, step)
+            wanted = _run(subject, step, ())
         with after:
-            found = _run(subject, step)
+            found = _run(subject, step, planned)
     kinds = {**wanted.kinds, **found.kinds}
     differences = [largest_difference(wanted.kinds.get(kind, {}), found.kinds.get(kind, {})) for kind in kinds]
     for name in (name for name in wanted.trained if name in found.trained):
@@ -76,15 +80,19 @@ def _updates(wanted: _Trained, found: _Trained) -> tuple[Any, Any]:
     return before, numpy.where(counts, after, before)
 
 
-def _run(subject: KerasSubject, step: Any) -> _Outcome:
+def _run(subject: KerasSubject, step: Any, planned: Edits) -> _Outcome:
     names: dict[int, str] = {}
 
     def with_gradients(*args: Any) -> tuple[Any, Named]:
         with _noting_gradients(subject, names) as gradients:
             return subject.model.train_step(*args), gradients
 
-    array = keras.ops.convert_to_numpy
-    with whole_step().runnable(subject, step, with_gradients) as (prepare, callbacks):
+    array, function = keras.ops.convert_to_numpy, with_gradients
+    if planned:
+        from hloscope.fixes.keras.planned import edited_step
+
+        function = edited_step(with_gradients, planned)
+    with whole_step().runnable(subject, step, function) as (prepare, callbacks):
         starts = {id(variable): array(variable) for variable in subject.model.variables if id(variable) in names}
         logs, gradients, values = prepare()()
         kinds: dict[str, Named] = {

@@ -58,3 +58,13 @@ def runnable(
         return logs, gradients, list(zip(variables, jax.tree.leaves(state), strict=True))
 
     yield (lambda: run), len(_CALLBACK.findall(compiled.as_text()))
+
+
+@contextlib.contextmanager
+def retraced(model: Any) -> Iterator[None]:
+    """A jitted function of the user's keeps its trace of the model, from before the block or from inside it."""
+    jax.clear_caches()
+    try:
+        yield
+    finally:
+        jax.clear_caches()

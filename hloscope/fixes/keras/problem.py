@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import keras
 
@@ -21,9 +23,13 @@ from hloscope.fixes.ladders import Ladder, climb
 from hloscope.fixes.plan import Edits, PlanError, PlannedEdit
 from hloscope.fixes.search import Candidate, Change, Outcome
 from hloscope.fixes.task import Task
+from hloscope.fixes.two_levels import by_level
 from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.frameworks.libraries import KERAS
 from hloscope.runtime.keras_step import keras_subject
+
+if TYPE_CHECKING:
+    from hloscope.fixes.jax.problem import InnerProblem
 
 _RUNGS: tuple[dict[str, float], ...] = ({"ambition": 0.6}, {}, {"weight": 2})
 """The early layers are tried alone, then all that the estimate favours, then smaller units in case it is wrong."""
@@ -59,11 +65,14 @@ class KerasProblem:
         return list(wording.changes(edits, self._sites, self._before.findings))
 
     def edited(self, edits: Edits) -> EditedModel:
-        return EditedModel(self._task.function, self._sites.hooks(edits) if edits else [])
+        traced, planned = by_level(edits)
+        return EditedModel(self._task.function, self._sites.hooks(traced) if traced else [], planned)
 
-    def obstacles(self, best: Candidate) -> list[str]:
-        """The notes already name each layer that was left alone."""
-        return []
+    def program_problem(self, edits: Edits, before: Explanation) -> InnerProblem:
+        from hloscope.fixes.keras.planned import planner_for
+
+        hooks = self._sites.hooks(edits) if edits else []
+        return planner_for(self._task, before, self._step, functools.partial(hooked, hooks, warnings.warn))
 
     @functools.cached_property
     def _sites(self) -> Sites:

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from hloscope.fixes.keras.internals import variables_of
 from hloscope.fixes.keras.on_tensorflow import side_effects
+from hloscope.fixes.tensorflow import retracing
 from hloscope.model.targets import Target
 from hloscope.runtime.keras_step import KerasSubject
 
@@ -70,3 +71,11 @@ def runnable(
         yield prepare, 0  # XLA compiles no callback of TensorFlow's.
     finally:
         prepare()
+
+
+def retraced(model: Any) -> contextlib.AbstractContextManager[None]:
+    """A `tf.function` of the user's keeps its trace of the model, from before the block or from inside it."""
+    variables = [variable.value for variable in model.variables]
+    return retracing.retraced(
+        lambda function: retracing.is_untraced(function) or retracing.uses_any(function, variables)
+    )

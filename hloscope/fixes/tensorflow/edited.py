@@ -10,6 +10,8 @@ import numpy
 import tensorflow as tf
 
 from hloscope.fixes.edited import Edited
+from hloscope.fixes.plan import Edits
+from hloscope.fixes.tensorflow.by_shape import by_shape, for_each_shape
 from hloscope.fixes.tensorflow.draws import fixed_draws
 from hloscope.fixes.tensorflow.effects import is_random, side_effects
 from hloscope.fixes.tensorflow.objects import Refreshing
@@ -43,14 +45,22 @@ def options_of(function: Any) -> dict[str, Any]:
 
 
 class EditedFunction(Edited):
-    def __init__(self, original: Any, levels: Levels) -> None:
-        self._original, self._levels = original, levels
+    def __init__(self, original: Any, levels: Levels, planned: Edits = ()) -> None:
+        """`planned` are the edits of the compiled form."""
+        self._original = original
         self.function, self.jit_options = rewritten(original, levels), options_of(original)
+        if planned:
+            from hloscope.fixes.tensorflow.compiled import through_compiled_form
+
+            self.function = through_compiled_form(self.function, planned)
+            self.jit_options = for_each_shape(self.jit_options)
         self._compiled: Callable[..., Any] = (
             tf.function(self.function, **self.jit_options)
             if hasattr(original, "python_function")
             else Refreshing(original, self.function, self.jit_options)
         )
+        if planned:
+            self._compiled = by_shape(original, self._compiled)
 
     def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         return self._compiled(*args, **kwargs)
@@ -58,7 +68,9 @@ class EditedFunction(Edited):
     def verify(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Verification:
         if any(isinstance(leaf, tf.TensorSpec) for leaf in tf.nest.flatten((args, dict(kwargs)))):
             raise HloscopeError("verify() runs the function, so it needs real tensors in place of each TensorSpec.")
-        (before, traced), (after, _) = (self._traced(levels, args, kwargs) for levels in ({}, self._levels))
+        (before, traced), (after, _) = (
+            self._traced(function, args, kwargs) for function in (rewritten(self._original, {}), self.function)
+        )
         given = [leaf for leaf in tf.nest.flatten((args, dict(kwargs))) if isinstance(leaf, tf.Variable)]
         variables = list({id(variable.handle): variable for variable in (*traced.variables, *given)}.values())
         named = {f"variable {at} ({variable.name})": variable for at, variable in enumerate(variables)}
@@ -88,9 +100,9 @@ class EditedFunction(Edited):
                 differences.append(largest_difference({key: update}, {key: new_updates[name]}))
         return Verification(*max(differences, key=lambda each: each[0]), seconds(before), seconds(after))
 
-    def _traced(self, levels: Levels, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+    def _traced(self, python_function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
         """Traces with fixed random draws, and gives a call that runs on these arguments, and the concrete function."""
-        function = tf.function(rewritten(self._original, levels), **self.jit_options)
+        function = tf.function(python_function, **self.jit_options)
         try:
             with fixed_draws():
                 concrete = function.get_concrete_function(*args, **kwargs)

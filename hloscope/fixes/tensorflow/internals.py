@@ -6,8 +6,11 @@ from hloscope.model.errors import HloscopeError
 
 try:
     from tensorflow.python.autograph.impl.api import autograph_artifact
+    from tensorflow.python.client.device_lib import list_local_devices
     from tensorflow.python.eager.polymorphic_function.autograph_util import py_func_from_autograph
+    from tensorflow.python.eager.polymorphic_function.function_type_utils import canonicalize_function_inputs
     from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
+    from tensorflow.python.eager.record import could_possibly_record
     from tensorflow.python.framework import op_def_registry
     from tensorflow.python.framework.auto_control_deps_utils import get_read_write_resource_inputs
     from tensorflow.python.ops import cond_v2, gen_random_ops, while_v2
@@ -27,11 +30,14 @@ __all__ = [
     "BranchGradientGraph",
     "Function",
     "autograph_artifact",
+    "canonicalize_function_inputs",
     "cond_v2",
     "copy_handle_data",
+    "could_possibly_record",
     "gen_random_ops",
     "get_eager_safe_handle_data",
     "get_read_write_resource_inputs",
+    "list_local_devices",
     "op_def_registry",
     "py_func_from_autograph",
     "tf_stack",

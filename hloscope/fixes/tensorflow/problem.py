@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
@@ -20,20 +21,21 @@ from hloscope.fixes.tensorflow.edited import EditedFunction, options_of
 from hloscope.fixes.tensorflow.edits import EDITS, Sites, why_not_recomputed
 from hloscope.fixes.tensorflow.sites import ControlFlow, Level, Levels
 from hloscope.fixes.tensorflow.tracing import rewritten
+from hloscope.fixes.two_levels import by_level
 from hloscope.frameworks.base import TENSORFLOW
+from hloscope.model.errors import HloscopeError
 from hloscope.runtime.tensorflow.function import TensorFlowSubject
 
+if TYPE_CHECKING:
+    from hloscope.fixes.jax.problem import InnerProblem
+
 _NOT_COMPILED = "This tf.function does not have jit_compile=True, and keeps its options. The figures hold only with it."
-_NOTHING_TO_EDIT = (
-    "In a TensorFlow function, shrink edits the conditionals and loops that a gradient is taken through, and this one "
-    "has none. The findings' remedies can be applied by hand."
-)
 
 
 class TensorFlowProblem:
     subject = TENSORFLOW
 
-    def __init__(self, task: Task, before: Explanation) -> None:
+    def __init__(self, task: Task) -> None:
         self._task = task
         self.name: str = getattr(task.function, "__name__", type(task.function).__name__)
         self.notes: list[str] = [] if options_of(task.function)["jit_compile"] else [_NOT_COMPILED]
@@ -49,11 +51,18 @@ class TensorFlowProblem:
         return [change_for(kind, list(map(self._sites.site_of, batch))) for kind, batch in alike]
 
     def edited(self, edits: Edits) -> EditedFunction:
-        return EditedFunction(self._task.function, self._sites.levels(edits) if edits else {})
+        traced, planned = by_level(edits)
+        return EditedFunction(self._task.function, self._sites.levels(traced) if traced else {}, planned)
 
-    def obstacles(self, best: Candidate) -> list[str]:
-        """The notes already name each conditional or loop that was left alone."""
-        return []
+    def program_problem(self, edits: Edits, before: Explanation) -> InnerProblem:
+        from hloscope.fixes.tensorflow.compiled import CompiledFormProblem
+
+        task = self._task
+        if not options_of(task.function)["jit_compile"]:
+            raise HloscopeError("the function does not have jit_compile=True")
+        args = task.args if task.args or task.kwargs else getattr(task.function, "input_signature", None) or ()
+        function = rewritten(task.function, self._sites.levels(edits) if edits else {})
+        return CompiledFormProblem(task, before, function, args, task.kwargs)
 
     def _ladders(self, base: Candidate) -> Iterator[Ladder]:
         """Reading once adds no work, so it comes first, and groups add the most, so they come last.
@@ -78,8 +87,6 @@ class TensorFlowProblem:
         self._subject({}, traced).trace()
         differentiated = [flow for flow in traced if flow.is_differentiated]
         self.notes += [why_not_recomputed(flow) for flow in differentiated if flow.side_effects]
-        if not differentiated:
-            self.notes.append(_NOTHING_TO_EDIT)
         return Sites(traced)
 
     def _subject(self, levels: Levels, traced: list[ControlFlow] | None = None) -> TensorFlowSubject:

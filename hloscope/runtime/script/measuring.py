@@ -57,6 +57,9 @@ def holds_every_replica(dump: Dump, replicas: int) -> bool:
 
 def measure(job: Job, folder: str, dump: Dump, entry: Json, first_reports: Reports, say: Say) -> None:
     """Runs the command again in each mode, and adds the measurements to `entry`, or a note on why there are none."""
+    if job.is_dry and framework_of(dump) == TENSORFLOW:
+        entry["notes"].append("Eager mode was not measured: TensorFlow has no stand-ins, so it would run at full size.")
+        return
     if reason := _why_not_comparable(dump, first_reports):
         entry["notes"].append(reason)
         return

@@ -38,6 +38,7 @@ def effects_in(equation: Any) -> Iterator[str]:
     """
     inner = [each for jaxpr in _bodies(equation) for each in jaxpr.eqns]
     is_undeclared = "callback" in equation.params or equation.primitive.name == "rng_uniform"
+    is_undeclared = is_undeclared or equation.params.get("has_effects") is True  # an op that was imported verbatim
     if is_undeclared or (_declares_effects(equation) and not inner):
         yield equation.primitive.name
     for each in inner:

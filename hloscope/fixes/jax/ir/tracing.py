@@ -18,8 +18,7 @@ from jax.extend import core
 from hloscope.fixes.jax.ir import expansions
 from hloscope.fixes.jax.ir.equations import has_effects, is_high_level, lowered
 from hloscope.fixes.jax.ir.program import Block, Cond, Mapped, Op, Primitive, Scan, Site, Value, While, barrier, spliced
-from hloscope.frameworks.base import JAX
-from hloscope.frameworks.identify import framework_named
+from hloscope.frameworks.identify import FRAMEWORKS
 
 _CALLS = ("jit", "closed_call", "core_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2")
 
@@ -39,7 +38,8 @@ def block_of(jaxpr: Any, *, is_backward: bool = False, opened: Sequence[bool] = 
 
     ops: list[Op] = []
     for equation in jaxpr.eqns:
-        is_marked = framework_named(JAX).is_backward(str(equation.source_info.name_stack))
+        names = str(equation.source_info.name_stack)  # an imported program has its own framework's
+        is_marked = any(framework.is_backward(names) for framework in FRAMEWORKS)
         with equation.ctx.manager:
             site = Site(equation.source_info, jax.sharding.get_abstract_mesh(), is_backward or is_marked)
         made, outputs = _translated(equation, tuple(map(read, equation.invars)), site)

@@ -12,7 +12,6 @@ from hloscope.fixes.jax.parts.regions import PRODUCTS, ChunkRegion
 from hloscope.fixes.jax.parts.without_rule import REASONS
 from hloscope.fixes.jax.rewrites.chunks import MOST_PASSES, WIDE
 from hloscope.model.hlo import Source
-from hloscope.model.roles import Role
 from hloscope.model.units import format_bytes
 
 _LEAST_SHARE = 0.05
@@ -104,22 +103,3 @@ def _readers(block: Block, value: Value) -> str:
 def _named(op: Op) -> str:
     name = "a later loop over chunks" if isinstance(op, Loop) else op.name
     return f"{name} at {op.site.sources[0].short}" if op.site.sources else name
-
-
-def batch_that_fits(explanation: Explanation, budget_bytes: int) -> Iterator[str]:
-    """Takes the first axis of the largest input for the batch."""
-    timeline, roles = explanation.timeline, explanation.roles
-    arrays = [buffer for buffer in timeline.residents if buffer.value.shape.dimensions]
-    data = [buffer for buffer in arrays if roles and roles.of(buffer) in (Role.INPUTS, Role.OUTPUTS)]
-    inputs = [buffer for buffer in data if buffer.allocation.parameter is not None]
-    if not inputs:
-        return
-    batch = max(inputs, key=lambda buffer: buffer.size_bytes).value.shape.dimensions[0]
-    growing_bytes = sum(buffer.size_bytes for buffer in data if buffer.value.shape.dimensions[0] == batch)
-    fixed_bytes = sum(buffer.size_bytes for buffer in timeline.residents) - growing_bytes
-    fitting = batch * (budget_bytes - fixed_bytes) // max(timeline.allocated_bytes - fixed_bytes, 1)
-    if 0 < fitting < batch:
-        yield (
-            f"With these edits, a batch of about {fitting:,} on each device would fit in place of {batch:,}. That is "
-            "an estimate, which takes the temporaries to grow with the first axis of the largest input."
-        )

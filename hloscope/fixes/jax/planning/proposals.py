@@ -25,10 +25,11 @@ _TIGHTENINGS = (1, 0.85, 0.7, 0.5)
 
 
 class Proposals:
-    def __init__(self, planner: Planner, outcome: Outcome) -> None:
+    def __init__(self, planner: Planner, outcome: Outcome, *, takes_options: bool = True) -> None:
         self._planner, self._outcome = planner, outcome
         self._drafts: dict[Edits, Draft] = {(): planner.draft({})}
         self._kept: Levels = {}
+        self._rewrites = TRIED if takes_options else [each for each in TRIED if "compiler_option" not in each.kinds]
         self._tried: set[Option] = set()
 
     def rounds(self, width: int = 1) -> Iterator[list[Edits]]:
@@ -48,7 +49,7 @@ class Proposals:
     def _trials(self, *, only_for_leading_finding: bool) -> Iterator[Edits]:
         """Adds what only the compiler can judge to the best plan, one option at a time, and keeps what helps."""
         outcome = self._outcome
-        for rewrite in TRIED[:1] if only_for_leading_finding else TRIED:
+        for rewrite in self._rewrites[:1] if only_for_leading_finding else self._rewrites:
             explanation = outcome.best.explanation
             situation = self._planner.situation(self._drafts[outcome.best.edits], 1, explanation)
             leading = max(explanation.findings, key=lambda finding: finding.saving_bytes, default=None)

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
 from hloscope.fixes.jax.ir.labels import label_in, site_of
-from hloscope.fixes.jax.ir.program import Block, Cond, Label, Op
+from hloscope.fixes.jax.ir.program import Block, Cond, Label, Op, Value
 from hloscope.fixes.jax.rewrite import Applied, Option, Rewrite, Situation, Stage, lines_of
 from hloscope.fixes.jax.rewrites.naming import callee_of
 from hloscope.fixes.jax.rewrites.recompute import chained, own_copy, remaking
@@ -32,9 +32,16 @@ def with_branches_repeated(block: Block, done: list[Cond], wanted: Container[Lab
 
 def _forward_of(block: Block, backward: Cond) -> Cond | None:
     makers = (block.makers.get(value) for value in backward.inputs[1:])
-    twins = (op for op in makers if isinstance(op, Cond) and op.inputs[0] is backward.inputs[0])
+    twins = (op for op in makers if isinstance(op, Cond) and _are_equal(block, op.inputs[0], backward.inputs[0]))
     # Stacked conditionals may share their predicate. A cotangent's maker is then as backward as its reader.
     return next((op for op in twins if op.site.name_stack != backward.site.name_stack or not op.site.is_backward), None)
+
+
+def _are_equal(block: Block, one: Value, other: Value) -> bool:
+    """An imported program turns its predicate into an index anew for each conditional."""
+    makers = [block.makers.get(value) for value in (one, other)]
+    converted = [op.inputs[0] for op in makers if op and op.name == "convert_element_type"]
+    return one is other or (len(converted) == 2 and converted[0] is converted[1] and one.aval == other.aval)
 
 
 def _merged(forward: Cond, backward: Cond) -> Cond | None:
