@@ -17,7 +17,7 @@ import tensorflow as tf
 from jax.extend.mlir.dialects import stablehlo
 
 from hloscope.analysis.explanation import Explanation
-from hloscope.fixes.jax.imported.module import ImportedModule
+from hloscope.fixes.jax.imported.module import ImportedModule, with_plain_locations
 from hloscope.fixes.jax.imported.types import NotImportable
 from hloscope.fixes.jax.jitted import Change
 from hloscope.fixes.jax.problem import InnerProblem, changing
@@ -69,7 +69,8 @@ class _Program:
             for each, aval in zip(captured, self._module.parameters[len(tensors) :], strict=True)
         ]
         version = stablehlo.get_smaller_version(stablehlo.get_current_version(), newest_stablehlo())
-        results = call_module(portable_bytes(self.lowered(change), version), [*tensors, *values], self._module.results)
+        module = portable_bytes(with_plain_locations(self.lowered(change)), version)
+        results = call_module(module, [*tensors, *values], self._module.results)
         for position, variable in self._updates.items():
             tf.raw_ops.AssignVariableOp(resource=captured[variable], value=results[position])
         return packed_like(self._form.results, results[:count])

@@ -15,6 +15,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy
+
 from hloscope.runtime.agent.patching import once_imported, patched
 from hloscope.runtime.threads import is_own_work
 
@@ -116,6 +118,13 @@ class FileGuard:
         def check_open(path: Any, mode: Any) -> None:
             self.before_write(path, appends="a" in os.fsdecode(mode))
 
+        def check_checkpoint(saver: Any, prefix: Any, *args: Any, **kwargs: Any) -> None:
+            known = sys.modules["tensorflow"].get_static_value(prefix)  # an exported graph only describes a save
+            if known is not None:
+                self.before_write(os.fsdecode(numpy.asarray(known).item()) + ".index")
+
+        saver = importlib.import_module("tensorflow.python.checkpoint.functional_saver").MultiDeviceSaver
+        stack.enter_context(patched(saver, "save", functools.partial(_preceded, check_checkpoint)))
         stack.enter_context(patched(native, "WritableFile", functools.partial(_preceded, check_open)))
         for name, positions in _TENSORFLOW_PATHS.items():
             own = functools.partial(check, positions)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections import ChainMap
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
@@ -14,8 +15,12 @@ from jax.extend.mlir import ir
 from hloscope.fixes.jax.imported.rules import RULES
 from hloscope.fixes.jax.imported.types import aval_of, origin_of
 from hloscope.fixes.jax.imported.verbatim import verbatim
+from hloscope.frameworks.locator import is_own_call
 from hloscope.model.hlo import Source
 from hloscope.runtime.jax.private.modules import stablehlo_from
+
+# jit(step)/dense/MatMul/dot_general
+_ADDED_BY_JAX = re.compile(r"^jit\(\w*\)/|/[^/]*$")
 
 
 class ImportedModule:
@@ -66,6 +71,25 @@ class ImportedModule:
             except (KeyError, NotImplementedError, TypeError, ValueError):
                 pass  # there is no rule, or JAX refuses this form, as it does a sum of booleans
             return verbatim(op, operands)
+
+
+def with_plain_locations(module: Any) -> Any:
+    """Gives each op of a lowered module its framework's own name again, and one line in place of a stack.
+
+    TensorFlow drops the table of stack frames of a module that it calls, and the dump would have no lines.
+    """
+
+    def simplify(op: Any) -> Any:
+        name, source = origin_of(op)
+        parts = [ir.Location.name(_ADDED_BY_JAX.sub("", name))]
+        if source and not is_own_call(source.file):
+            parts.append(ir.Location.file(source.file, source.line, 0))
+        op.location = ir.Location.fused(parts)
+        return ir.WalkResult.ADVANCE
+
+    with module.context:
+        module.operation.walk(simplify)
+    return module
 
 
 @functools.lru_cache(maxsize=4096)

@@ -13,6 +13,7 @@ import numpy
 from jax import lax
 from jax.extend import source_info_util
 
+from hloscope.fixes.jax.ir import threefry
 from hloscope.fixes.jax.ir.equations import bind
 from hloscope.fixes.jax.ir.program import (
     Barrier,
@@ -83,6 +84,8 @@ def _apply(op: Op, arguments: list[Any]) -> Sequence[Any]:
 
 @_apply.register
 def _primitive(op: Primitive, arguments: list[Any]) -> Sequence[Any]:
+    if op.name == "threefry2x32" and op.outputs[0].size >= threefry.LEAST_ENTRIES:
+        return threefry.threefry(*arguments)
     unnamed = op.site.info.replace(name_stack=source_info_util.new_name_stack())
     return bind(op.equation.replace(source_info=unnamed), *arguments)
 
