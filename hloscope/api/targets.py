@@ -48,12 +48,19 @@ def target(name: str | os.PathLike[str]) -> Iterator[Devices]:
     ...     len(devices)
     8
     """
+    from hloscope.runtime.agent.patching import once_imported
     from hloscope.runtime.targets.names import target_named
+
+    def trace_for_it() -> None:
+        from hloscope.runtime.jax.target import tracing_for
+
+        stack.enter_context(tracing_for(current_target))
 
     chosen = target_named(os.fspath(name))
     token = _CURRENT.set(chosen)
     try:
-        yield Devices(chosen)
+        with contextlib.ExitStack() as stack, once_imported("jax", trace_for_it):
+            yield Devices(chosen)
     finally:
         _CURRENT.reset(token)
 

@@ -198,3 +198,17 @@ def test_a_keras_model_is_planned_and_tensorflow_needs_no_jax_in_its_process(bac
     environment = {**os.environ, "KERAS_BACKEND": backend}
     done = subprocess.run([sys.executable, "-c", _KERAS, backend], env=environment, capture_output=True, text=True)
     assert done.stdout.split() == ["h100", "gpu", backend], done.stderr
+
+
+def test_cudnn_attention_is_traced_for_the_targets_card_and_for_no_other():
+    def loss(q):
+        return jax.nn.dot_product_attention(q, q, q, implementation="cudnn").sum()
+
+    q = jax.ShapeDtypeStruct((1, 8192, 2, 256), "bfloat16")  # such wide heads need a Hopper card
+    attend = jax.jit(jax.grad(loss))
+    with hloscope.target(CARD):
+        analysis = hloscope.analyze(attend, q)
+    assert 4 * (8 << 20) < analysis.allocated_bytes < 10 * (8 << 20)  # the scores would take 256 MiB
+    assert any("its workspace is left out" in note for note in analysis.notes)
+    with hloscope.target("a100"), pytest.raises(Exception, match="head dim must be <= 128"):
+        attend.trace(q)

@@ -21,7 +21,7 @@ from hloscope.runtime.dry.stand_ins import LARGE_ARRAY_BYTES, StandIns
 from hloscope.runtime.jax.outline import Outline, outline_of
 from hloscope.runtime.jax.private.functions import zeros_of
 from hloscope.runtime.jax.private.programs import Compiled, Diverted, Lowered, Program, is_committed
-from hloscope.runtime.jax.target import lowering_for, platform_in_force
+from hloscope.runtime.jax.target import lowering_for, platform_in_force, tracing_for
 from hloscope.runtime.threads import outside_blocks
 
 _LARGE_PROGRAM_BYTES = 256 * MIB
@@ -39,7 +39,7 @@ class DryRun:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with self._stand_ins.watching(), handled_by(self):
+        with self._stand_ins.watching(), handled_by(self), tracing_for(self._target, also_op_by_op=True):
             yield
 
     def lower(self, program: Program) -> Lowered:

@@ -14,7 +14,7 @@ from jax.extend import core
 
 from hloscope.frameworks.base import JAX
 from hloscope.frameworks.identify import framework_named
-from hloscope.runtime.jax.private.arrays import address_of
+from hloscope.runtime.jax.private.arrays import address_of, stored_as
 from hloscope.runtime.jax.private.programs import Program
 
 
@@ -82,7 +82,7 @@ def local_bytes(array: Any) -> int:
 
 def other_live_bytes(program: Program, device: Any) -> int:
     """The compiler is not told which arrays are the arguments, so each is taken to be a live array of its type."""
-    arguments, total_bytes = Counter(map(_type_of, program.jaxpr.in_avals)), 0
+    arguments, total_bytes = Counter(_type_of(stored_as(aval)) for aval in program.jaxpr.in_avals), 0
     for array in sorted(arrays_on(device), key=local_bytes):
         if arguments[_type_of(array)]:
             arguments[_type_of(array)] -= 1

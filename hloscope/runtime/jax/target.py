@@ -6,7 +6,7 @@ import base64
 import contextlib
 import io
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
@@ -15,17 +15,24 @@ import jax
 
 from hloscope.model.errors import HloscopeError
 from hloscope.model.targets import Target
+from hloscope.parse.target import gpu_spec_fields
 from hloscope.runtime.agent.patching import patched
 from hloscope.runtime.compiling import TRITON_GEMM
 from hloscope.runtime.jax.block import dump_options
 from hloscope.runtime.jax.private import functions as private
+from hloscope.runtime.jax.private.cudnn import UNBUILT, answering_for_gpu, attention_left_unbuilt
 from hloscope.runtime.targets.absent_devices import devices_of
+from hloscope.runtime.targets.gpu_spec import CUDNN_VERSION
 from hloscope.runtime.targets.hlo_text import process_for
 from hloscope.runtime.threads import shared
 
 _PLATFORMS = {"gpu": "cuda", "tpu": "tpu"}
+_PARTITIONED_IN_PYTHON = b"CustomSPMDPartitioning"
+"""To shard such a call, as of cuDNN attention, XLA calls functions that exist only in the process that lowered it."""
+_LONGEST_PROBLEM = 300  # XLA's errors go on to print whole instructions
 _LOWERING_FOR: ContextVar[Target | None] = ContextVar("hloscope_lowering_for", default=None)
 _IS_INTERCEPTING = ContextVar("hloscope_is_intercepting", default=False)
+_tracing_for: list[Callable[[], Target | None]] = []
 
 
 class _Intercepted(Exception):
@@ -40,6 +47,38 @@ def lowering_for(target: Target) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def tracing_for(current: Callable[[], Target | None], *, also_op_by_op: bool = False) -> Iterator[None]:
+    """JAX refuses to trace cuDNN attention without a GPU. In this block it sees the GPU that `current` gives."""
+    was_asked = False
+
+    def asked() -> Target | None:
+        nonlocal was_asked
+        target = current() if also_op_by_op or private.is_staging() else None
+        was_asked = was_asked or target is not None
+        return target
+
+    _tracing_for.append(asked)
+    try:
+        with _answering():
+            yield
+    finally:
+        _tracing_for.remove(asked)
+        if was_asked:  # those traces hold for no other device
+            jax.clear_caches()
+
+
+@shared
+def _answering() -> AbstractContextManager[None]:
+    def capability() -> str | None:
+        target = next(filter(None, (asked() for asked in _tracing_for[::-1])), None)
+        if target is None or target.backend != "gpu":
+            return None
+        return "{major}.{minor}".format_map(gpu_spec_fields(target.spec))
+
+    return answering_for_gpu(capability, 10_000 * CUDNN_VERSION[0] + 100 * CUDNN_VERSION[1])
+
+
 def is_lowering_for_target() -> bool:
     return _LOWERING_FOR.get() is not None
 
@@ -51,7 +90,7 @@ def platform_in_force() -> str | None:
 
 
 def plan_lowered(lowered: Any, directory: str, target: Target, xla: Mapping[str, object]) -> None:
-    """Compiles in the target's child process, which leaves a dump in `directory`."""
+    """Compiles for the target, as a rule in its child process, and leaves a dump in `directory`."""
     lowering = private.lowering_of(lowered)
     if lowering.platforms != (_PLATFORMS[target.backend],):
         raise HloscopeError(
@@ -79,8 +118,24 @@ def plan_lowered(lowered: Any, directory: str, target: Target, xla: Mapping[str,
     else:
         raise HloscopeError(f"with JAX {jax.__version__}, a function cannot be compiled for a target. Plan its dump.")
     module.operation.write_bytecode(bytecode := io.BytesIO())
-    parts = [base64.b64encode(part).decode() for part in (bytecode.getvalue(), options.SerializeAsString())]
-    process_for(target).ask({"stablehlo": parts, "devices": positions}, None)
+    try:
+        _compile(bytecode.getvalue(), options.SerializeAsString(), target, positions)
+    except HloscopeError as error:
+        if UNBUILT in str(error):
+            raise HloscopeError("cuDNN builds its attention only on the card, so its workspace is left out.") from None
+        raise
+
+
+def _compile(module: bytes, options: bytes, target: Target, positions: list[int]) -> None:
+    if _PARTITIONED_IN_PYTHON not in module:
+        parts = [base64.b64encode(part).decode() for part in (module, options)]
+        process_for(target).ask({"stablehlo": parts, "devices": positions}, None)
+        return
+    try:
+        with lowering_for(target):
+            private.compile_serialised(module, options, [devices_of(target)[position] for position in positions])
+    except jax.errors.JaxRuntimeError as error:
+        raise HloscopeError(" ".join(str(error).split())[:_LONGEST_PROBLEM]) from None
 
 
 @shared
@@ -103,7 +158,11 @@ def _redirecting_lowering() -> Iterator[None]:
     def client() -> Any:
         return devices_of(target)[0].client if (target := _LOWERING_FOR.get()) else None
 
-    with patched(jax.stages.Traced, "lower", redirecting), private.lowering_with_client(client):
+    with (
+        patched(jax.stages.Traced, "lower", redirecting),
+        private.lowering_with_client(client),
+        attention_left_unbuilt(is_lowering_for_target),
+    ):
         yield
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from hloscope.model.devices import PERCENT_THAT_XLA_USES, Chip, Device
 from hloscope.model.units import MIB
 
+CUDNN_VERSION = 9, 19
 _KIB = 1024
 _ON_EVERY_GPU = {
     "threads_per_block_limit": 1024,
@@ -75,7 +76,7 @@ def spec_text(fields: Mapping[str, float], description: str, pool_bytes: int) ->
         f"  cuda_compute_capability {{ major: {major} minor: {minor}{extension} }}",
         "}",
         'platform_name: "CUDA"',
-        "dnn_version_info { major: 9 minor: 19 }",
+        f"dnn_version_info {{ major: {CUDNN_VERSION[0]} minor: {CUDNN_VERSION[1]} }}",
         f'device_description_str: "{description}"',
         "runtime_version { major: 13 }",
     ]

@@ -1,3 +1,4 @@
+import functools
 import json
 import threading
 
@@ -102,6 +103,22 @@ def test_results_stay_sharded_as_the_compiler_would_leave_them():
         found = nearest(*given)
     assert any(plan.edits for plan in steps.plans) and found.sharding.is_equivalent_to(wanted.sharding, 2)
     assert_equal(found, wanted)
+
+
+def test_each_pmap_is_known_by_its_functions_name():
+    def train(w, x, rate):
+        return w - rate * jax.lax.pmean(jax.grad(evaluate)(w, x), "d")
+
+    def evaluate(w, x):
+        return jnp.mean(jnp.sin(jnp.tanh(x @ w) @ w.T) ** 2)
+
+    w, x = (each[None] for each in arguments())
+    mapped = jax.pmap(functools.partial(train, rate=0.5), "d")
+    wanted = mapped(w, x)
+    with hloscope.shrinking("4MiB") as steps:
+        assert_equal(mapped(w, x), wanted)
+        jax.pmap(evaluate)(w, x)
+    assert [(plan.name, bool(plan.edits)) for plan in steps.plans] == [("train", True), ("evaluate", False)]
 
 
 def test_effects_and_refs_happen_once_for_each_call():

@@ -106,6 +106,24 @@ def test_a_dry_run_takes_little_memory_and_what_only_the_target_can_compile_is_n
     assert step["allocated_bytes"] > 2.5 * GIB and step["other_bytes"] == 2000 * (4 << 20)
 
 
+@pytest.mark.slow
+def test_a_dry_run_plans_sharded_cudnn_attention(run):
+    code = """
+        import jax, jax.numpy as jnp, numpy as np
+        from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+
+        def loss(q):
+            return jax.nn.dot_product_attention(q, q, q, implementation="cudnn").sum()
+
+        rows = NamedSharding(Mesh(np.array(jax.devices()), ("d",)), P("d"))
+        assert jax.jit(jax.grad(loss))(jnp.ones((8, 8192, 8, 64), "bfloat16", device=rows)).sharding == rows
+    """
+    result = run("--json --dry-run --target h100x4", code)
+    step = next(program for program in json.loads(result.out)["programs"] if program["has_gradient"])
+    shard_bytes = 16 << 20  # the scores would take 128 times as much
+    assert result.status == 0 and 4 * shard_bytes < step["allocated_bytes"] < 10 * shard_bytes
+
+
 SAVES = {
     "numpy": ("np.save('old.npy', loss)", "replace or delete old.npy"),
     "pickle": ("pickle.dump(loss, open('old.pickle', 'wb'))", "replace or delete old.pickle"),

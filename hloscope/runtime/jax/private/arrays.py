@@ -31,6 +31,14 @@ def array_from(shard: Callable[[tuple[int, ...], Any], Any], aval: Any, sharding
     return xla_client.batched_device_put(aval, sharding, [memory] * len(devices), devices, is_committed)
 
 
+def stored_as(value: Any) -> Any:
+    """Gives the abstract value of what holds an array in memory. It differs for random keys, which are integers."""
+    from jax._src import core
+
+    is_key = hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return core.physical_aval(core.ShapedArray(value.shape, value.dtype)) if is_key else value
+
+
 def address_of(value: Any) -> int | None:
     """Gives the address of an array's first shard, or None for any other value."""
     from jax._src.array import ArrayImpl

@@ -148,6 +148,16 @@ def is_outermost() -> bool:
     return type(core.find_top_trace(())).__name__ == "EvalTrace"
 
 
+def is_staging() -> bool:
+    """Says whether the caller's ops are recorded, as under `jit`, and not run."""
+    from jax.extend import core
+
+    trace = core.find_top_trace(())
+    while trace is not None and type(trace).__name__ != "DynamicJaxprTrace":
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
 def is_differentiating() -> bool:
     """Says whether the caller is under `grad` or `jvp`, with at most `vmap` in between."""
     from jax.extend import core

@@ -204,7 +204,27 @@ def handling_programs(current: Callable[[], Handler]) -> Iterator[None]:
         lowered = handler.lower(program)
         return _Pending(program, lowered, handler, lowered._lowering.const_args)
 
-    with patched(pjit, "_pjit_lower", lambda _: lower):
+    with patched(pjit, "_pjit_lower", lambda _: lower), _naming_pmaps():
+        yield
+
+
+@contextlib.contextmanager
+def _naming_pmaps() -> Iterator[None]:
+    """JAX calls the program of every `pmap` "_fun", but lists and plans tell steps apart by their names."""
+
+    def naming(original: Callable[..., Any]) -> Callable[..., Any]:
+        def shard_map(function: Any, **kwargs: Any) -> Any:
+            with needed_for(*WHOLE_SCRIPTS):
+                function.__name__ = util.fun_name(inspect.getclosurevars(function).nonlocals["fun"].f)
+            return original(function, **kwargs)
+
+        return shard_map
+
+    with contextlib.ExitStack() as stack:
+        with needed_for(*WHOLE_SCRIPTS):
+            from jax._src import pmap, util
+
+            stack.enter_context(patched(pmap, "shard_map", naming))
         yield
 
 
