@@ -74,7 +74,7 @@ class DryRun:
     def compile(self, program: Program, lowered: Lowered) -> Compiled:
         outline, may_run = self._outline(program), self._lower(program)[1]
         is_listed = self._plan(self._opened(program), outline)
-        self._course.note_new_program()
+        self._course.note_new_program(has_gradient=outline.has_gradient)
         real = lowered.compile({}) if may_run else None  # with options, JAX gives an executable that is ours alone
         run = real.executable.unsafe_call if real else None
         shell = real or _shell(program, lowered)

@@ -14,6 +14,8 @@ from hloscope.runtime.dry.files import FileGuard
 # A script that has made this many calls, in this many seconds, since it compiled anything is taken to be in its loop.
 _IDLE_CALLS = 100
 _IDLE_SECONDS = 20.0
+_IDLE_SECONDS_BEFORE_TRAINING = 300.0
+"""Many scripts begin with a long evaluation, and their largest program is still to come."""
 
 End = Callable[[str, bool], None]
 """Takes the reason, and whether the script was kept from going on. It does not return."""
@@ -25,12 +27,14 @@ class Course:
         self._end = end
         self._counter = None if steps is None else StepCounter(steps, lambda: end(_enough(steps), False))
         self._idle_since, self._idle_calls = time.monotonic(), 0
+        self._has_gradient = False
         self.guard = FileGuard(started_ns, self._before_loss)
 
     def note_made_up(self) -> None:
         self.guard.is_armed = True
 
-    def note_new_program(self) -> None:
+    def note_new_program(self, *, has_gradient: bool = False) -> None:
+        self._has_gradient = self._has_gradient or has_gradient
         self._idle_since, self._idle_calls = time.monotonic(), 0
 
     def before_step(self, key: object) -> None:
@@ -40,8 +44,9 @@ class Course:
     def before_repeat(self) -> None:
         """Notes a call of a program that is already listed."""
         self._idle_calls += 1
-        if self._counter and self._idle_calls > _IDLE_CALLS and time.monotonic() - self._idle_since > _IDLE_SECONDS:
-            self._end(f"it had compiled nothing new for {_IDLE_SECONDS:.0f} s", False)
+        seconds = _IDLE_SECONDS if self._has_gradient else _IDLE_SECONDS_BEFORE_TRAINING
+        if self._counter and self._idle_calls > _IDLE_CALLS and time.monotonic() - self._idle_since > seconds:
+            self._end(f"it had compiled nothing new for {seconds:.0f} s", not self._has_gradient)
 
     def before_read(self, shape: str) -> None:
         self._end(f"{_line()} was about to read an array of {shape}, which was never computed", True)

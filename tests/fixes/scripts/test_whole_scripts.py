@@ -116,7 +116,8 @@ def test_a_dry_run_plans_sharded_cudnn_attention(run):
             return jax.nn.dot_product_attention(q, q, q, implementation="cudnn").sum()
 
         rows = NamedSharding(Mesh(np.array(jax.devices()), ("d",)), P("d"))
-        assert jax.jit(jax.grad(loss))(jnp.ones((8, 8192, 8, 64), "bfloat16", device=rows)).sharding == rows
+        gradient = jax.jit(jax.grad(loss))(jnp.ones((8, 8192, 8, 64), "bfloat16", device=rows))
+        assert gradient.sharding.is_equivalent_to(rows, 4)
     """
     result = run("--json --dry-run --target h100x4", code)
     step = next(program for program in json.loads(result.out)["programs"] if program["has_gradient"])
@@ -161,6 +162,23 @@ def test_a_dry_run_that_is_ended_before_any_step_is_no_pass(run):
     code = "import jax.numpy as jnp, numpy as np\nnp.asarray(jnp.ones(1 << 28))"
     result = run("--dry-run --budget 8GiB", code)
     assert result.status == 2 and "No step with a gradient was reached" in result.flat and "It fits" not in result.flat
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("patience", "status"), [("_IDLE_SECONDS", 1), ("_IDLE_SECONDS_BEFORE_TRAINING", 2)])
+def test_a_long_evaluation_before_training_is_no_pass(run, patience, status):
+    code = f"""
+        import jax, jax.numpy as jnp
+        from hloscope.runtime.dry import course
+
+        course.{patience} = 0
+        loss, x = jax.jit(lambda x: x[0] * x[1]), jnp.ones(1 << 28)
+        for _ in range(200):
+            loss(x)
+        jax.jit(jax.grad(loss))(x)
+    """
+    result = run("--dry-run --budget 1.5GiB", code)
+    assert result.status == status and "It fits" not in result.flat
 
 
 @pytest.mark.slow
