@@ -75,13 +75,13 @@ class DryRun:
         outline, may_run = self._outline(program), self._lower(program)[1]
         is_listed = self._plan(self._opened(program), outline)
         self._course.note_new_program(has_gradient=outline.has_gradient)
-        real = lowered.compile({}) if may_run else None  # with options, JAX gives an executable that is ours alone
+        real = self._compiled_here(lowered) if may_run else None
         run = real.executable.unsafe_call if real else None
         shell = real or _shell(program, lowered)
         first = len(shell.constants)
 
         def call(*arguments: Any) -> Sequence[Any]:
-            if outline.has_gradient and not may_run:
+            if outline.has_gradient and not real:
                 self._course.before_step(program.name)
             elif is_listed:
                 self._course.before_repeat()
@@ -94,6 +94,15 @@ class DryRun:
 
         answers = {} if real else {"cost_analysis": lowered.cost_analysis}
         return Compiled(Diverted(shell.executable, call, answers), shell.constants)
+
+    def _compiled_here(self, lowered: Lowered) -> Compiled | None:
+        """An op with its own partitioning is lowered only now, so only now may the CPU turn out to lack it."""
+        try:
+            return lowered.compile({})  # with options, JAX gives an executable that is ours alone
+        except jax.errors.JaxRuntimeError as error:
+            if self._target() and NotImplementedError.__name__ in str(error):
+                return None
+            raise
 
     def _plan(self, program: Program, outline: Outline) -> bool:
         """A program is planned if it is large, might not fit, or is the largest so far. It says whether it was."""

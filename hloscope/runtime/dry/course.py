@@ -38,6 +38,7 @@ class Course:
         self._idle_since, self._idle_calls = time.monotonic(), 0
 
     def before_step(self, key: object) -> None:
+        self._has_gradient = True
         if self._counter:
             self._counter.count(key)
 

@@ -116,6 +116,7 @@ def test_a_dry_run_plans_sharded_cudnn_attention(run):
             return jax.nn.dot_product_attention(q, q, q, implementation="cudnn").sum()
 
         rows = NamedSharding(Mesh(np.array(jax.devices()), ("d",)), P("d"))
+        jax.jit(loss)(jnp.ones((8, 64, 1, 64), "bfloat16", device=rows))  # small enough to run, if a CPU could
         gradient = jax.jit(jax.grad(loss))(jnp.ones((8, 8192, 8, 64), "bfloat16", device=rows))
         assert gradient.sharding.is_equivalent_to(rows, 4)
     """
