@@ -3,7 +3,7 @@
 usage: python benchmarks/call_overhead.py [ROUNDS]
 
 The step is so small that its time is nearly all dispatch. Each figure is the best of many batches of calls in a fresh
-process, and the three ways take turns, so that other work on the machine falls on all alike.
+process, and the two ways take turns, so that other work on the machine falls on both alike.
 """
 
 import re
@@ -15,13 +15,15 @@ SCRIPT = """
 import timeit
 import jax, jax.numpy as jnp
 
+jax.config.update("jax_cpu_enable_async_dispatch", False)  # handing over to a thread only adds noise
 step = jax.jit(lambda w, x: w - jax.grad(lambda w: jnp.tanh(x @ w).sum())(w))
 w, x = jnp.ones((8, 8)), jnp.ones((4, 8))
 step(w, x)
-print("microseconds", 1e6 * min(timeit.repeat(lambda: step(w, x).block_until_ready(), number=100, repeat=300)) / 100)
+print("microseconds", 1e6 * min(timeit.repeat(lambda: step(w, x), number=20, repeat=2000)) / 20)
 """
-SHRINK = [sys.executable, "-m", "hloscope", "run", "--shrink"]
-WAYS = {"plain": [], "--shrink": [*SHRINK, "--"], "--shrink, near its budget": [*SHRINK, "--budget", "2KiB", "--"]}
+# The budget is so near that the step is compiled and judged by hloscope, and is not just waved through.
+SHRINK = [sys.executable, "-m", "hloscope", "run", "--shrink", "--budget", "2KiB"]
+WAYS = {"plain": [], "--shrink": [*SHRINK, "--"]}
 
 
 def microseconds(launcher: list[str]) -> float:
@@ -33,4 +35,4 @@ def microseconds(launcher: list[str]) -> float:
 if __name__ == "__main__":
     rounds = [list(map(microseconds, WAYS.values())) for _ in range(int(sys.argv[1]) if sys.argv[1:] else 3)]
     for way, times in zip(WAYS, zip(*rounds, strict=True), strict=True):
-        print(f"{way:26} {min(times):.1f} to {max(times):.1f} microseconds a call")
+        print(f"{way:10} {min(times):.1f} to {max(times):.1f} microseconds a call")

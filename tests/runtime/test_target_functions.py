@@ -212,3 +212,15 @@ def test_cudnn_attention_is_traced_for_the_targets_card_and_for_no_other():
     assert any("its workspace is left out" in note for note in analysis.notes)
     with hloscope.target("a100"), pytest.raises(Exception, match="head dim must be <= 128"):
         attend.trace(q)
+
+
+@pytest.mark.slow
+def test_the_users_own_dump_flags_hide_nothing_and_stop_no_compiler(tmp_path):
+    code = (
+        "import jax, hloscope\n"
+        "size = lambda: print(hloscope.analyze(jax.numpy.sin, jax.ShapeDtypeStruct((1024,), 'f4')).allocated_bytes)\n"
+        "size()\n"
+        "with hloscope.target('l4'): size()"
+    )
+    environment = os.environ | {"XLA_FLAGS": f"--xla_dump_to={tmp_path} --xla_dump_hlo_module_re=nothing"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).split() == ["8192"] * 2

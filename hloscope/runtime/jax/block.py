@@ -20,7 +20,8 @@ _CACHE_KEY = jax.make_user_context() if hasattr(jax, "make_user_context") else N
 
 
 def dump_options(directory: str) -> dict[str, object]:
-    return {"xla_dump_to": directory, "xla_dump_hlo_as_text": True, "xla_dump_hlo_module_re": ".*"}
+    """An empty pattern lifts the process's own filter. Any other is matched anew on each call of a CPU's program."""
+    return {"xla_dump_to": directory, "xla_dump_hlo_as_text": True, "xla_dump_hlo_module_re": ""}
 
 
 @contextlib.contextmanager

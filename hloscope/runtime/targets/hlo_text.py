@@ -100,7 +100,10 @@ class CompilerProcess:
         if self._target or self._backend == "cpu":
             changes["JAX_PLATFORMS"] = "cpu"
         if self._target:  # it sees no real card, and leaves the user's dump alone
-            changes |= {"CUDA_VISIBLE_DEVICES": "", "XLA_FLAGS": _DUMP_FLAG.sub("", os.environ.get("XLA_FLAGS", ""))}
+            changes |= {
+                "CUDA_VISIBLE_DEVICES": "",
+                "XLA_FLAGS": _DUMP_FLAG.sub("", os.environ.get("XLA_FLAGS", "")).strip(),
+            }
         if self._target and self._backend == "tpu":
             changes |= tpu.ENVIRONMENT
         self._child = subprocess.Popen(
