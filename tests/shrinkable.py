@@ -69,11 +69,16 @@ def _proposed_edits(block, name, variant):
     compiled = SimpleNamespace(
         timeline=SimpleNamespace(allocated_bytes=1), findings=[SimpleNamespace(cause="fusion_fan_in")]
     )
-    rewrite = importlib.import_module(f"hloscope.fixes.jax.rewrites.{name}").REWRITE
+    module = importlib.import_module(f"hloscope.fixes.jax.rewrites.{name}")
+    if name == "fused_attention":  # it is proposed only for a GPU
+        return [module.edits_for]
+    rewrite = module.REWRITE
 
     def edits(block):
         for option in rewrite.propose(Situation(lambda stage: block, SimpleNamespace(peak_bytes=0), 1, compiled, 1)):
-            return option.edits(block, option.levels if variant else -(-option.levels // 2))
+            return option.edits(
+                block, max(option.levels * (8 - (variant - 1) % 8) // 8, 1) if variant else -(-option.levels // 2)
+            )
         return ()
 
     return [edits] * (2 if name == "scans" and variant else 1)  # the second time, a scan gets two levels

@@ -10,6 +10,8 @@ _CAUSES_OF_KIND = {
         "recompute_branches": ("cond_residuals",),
         "recompute_scan": ("loop_residuals", "stacked_weights"),
         "recompute_blocks": ("saved_activations",),
+        "recompute_values": ("saved_activations",),
+        "fused_attention": ("saved_activations", "large_intermediate"),
         "chunk": ("large_intermediate", "cond_reserved_branch", "cond_as_select", "stacked_output", "workspace"),
         "microbatch": ("large_intermediate",),
         "fence": ("fusion_fan_in", "fusion_fan_out", "early_schedule", "merged_recompute"),

@@ -70,6 +70,11 @@ def product_seconds(device: Device, products: float, element_type: str | None) -
     return 2 * products / (wide.get(element_type or "", device.half_teraflops) * 1e12 * _MATH_EFFICIENCY)
 
 
+def attention_products(query: Sequence[int], key: Sequence[int], *, is_backward: bool) -> float:
+    """Takes the shapes of a fused kernel's operands. Its gradient makes the scores again, and four more products."""
+    return math.prod(query) * key[1] * (5 if is_backward else 2)
+
+
 class TimeModel:
     def __init__(self, timeline: Timeline, device: Device) -> None:
         self._timeline, self._device = timeline, device
@@ -130,8 +135,11 @@ class TimeModel:
         if op.opcode not in ("dot", "convolution", "custom-call") or len(op.operands) < 2:
             return 0.0
         result, left, right = next(op.shape.arrays(), op.shape), self._operand(op, 0), self._operand(op, 1)
-        if labels := op.attributes.kernel_labels:
-            products = _convolution_products(op.attributes.custom_call_target or "", labels, left, right, result)
+        target = op.attributes.custom_call_target or ""
+        if target.startswith("__cudnn$fmha") and len(right.dimensions) > 1:
+            products = attention_products(left.dimensions, right.dimensions, is_backward="Backward" in target)
+        elif labels := op.attributes.kernel_labels:
+            products = _convolution_products(target, labels, left, right, result)
         elif contracting := op.attributes.contracting_dimensions:
             rank = len(left.dimensions)
             depth = math.prod(left.dimensions[at] for at in contracting if -rank <= at < rank)

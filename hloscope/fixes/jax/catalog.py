@@ -7,14 +7,16 @@ from collections.abc import Iterator
 
 from hloscope.fixes.jax.ir.program import Block
 from hloscope.fixes.jax.rewrite import Rewrite
-from hloscope.fixes.jax.rewrites import branches, chunks, fences, options, scans, segments
+from hloscope.fixes.jax.rewrites import branches, chunks, fences, fused_attention, options, scans, segments
 from hloscope.fixes.plan import Edits
 
+FIRST = (fused_attention.REWRITE,)
+"""These save time as well as memory, so every plan has them, unless they do not compile."""
 PREDICTED = (branches.REWRITE, scans.REWRITE, chunks.REWRITE, segments.REWRITE)
 """The planner chooses among these by its forecast."""
 TRIED = (fences.REWRITE, options.REWRITE)
 """These act on XLA's own choices, so only compiling shows what they do."""
-_BY_KIND = {kind: rewrite for rewrite in (*PREDICTED, *TRIED) for kind in rewrite.kinds}
+_BY_KIND = {kind: rewrite for rewrite in (*FIRST, *PREDICTED, *TRIED) for kind in rewrite.kinds}
 
 
 def batches(edits: Edits) -> Iterator[tuple[Rewrite, Edits]]:

@@ -23,6 +23,7 @@ from hloscope.fixes.jax.planning.obstacles import why_buffers_remain
 from hloscope.fixes.jax.planning.planner import Planner
 from hloscope.fixes.jax.planning.proposals import Proposals
 from hloscope.fixes.jax.replay import first_line, rewriting
+from hloscope.fixes.jax.rewrites import fused_attention
 from hloscope.fixes.jax.rewrites.options import option_of
 from hloscope.fixes.plan import Edits, PlanError, PlannedEdit
 from hloscope.fixes.search import Candidate, Change, Outcome
@@ -35,6 +36,7 @@ from hloscope.runtime.trials import DISABLED_PASSES, listed_in
 
 _KEEPS_BARRIERS_ON_CPU = (0, 11)
 _MOST_CONFIRMATIONS = 3
+_BEFORE_KERNELS = ("recompute_branches", "recompute_scan")
 _OTHER_JIT = "the function is compiled by something other than jax.jit, nnx.jit or filter_jit"
 
 
@@ -48,6 +50,7 @@ class JaxProblem(ABC):
     subject = JAX
     _is_jitted_by_us = True
     """Only then can the step take compiler options, and be drafted."""
+    _kinds_left_out: tuple[str, ...] = ()
 
     def __init__(self, task: Task, before: Explanation, name: str) -> None:
         self._task, self._before = task, before
@@ -66,12 +69,15 @@ class JaxProblem(ABC):
 
     def proposals(self, outcome: Outcome) -> Iterator[Edits]:
         try:
-            proposals = Proposals(self._planner, outcome, takes_options=self._is_jitted_by_us)
+            proposals = Proposals(self._planner, outcome, self._kinds_left_out)
             if self._is_jitted_by_us and drafts.wants_drafts(self._task):
                 yield from self._drafted(proposals, outcome)
                 self._confirm_original(outcome)
             else:
                 yield from itertools.chain.from_iterable(proposals.rounds())
+            if fused_attention.KIND not in self._kinds_left_out:
+                earlier = tuple(edit for edit in outcome.best.edits if edit.kind in _BEFORE_KERNELS)
+                self.notes += fused_attention.notes_on(self._planner.applied(earlier).block, self._before)
         except Exception as error:  # the best program so far is still right, and is worth more than a traceback
             opening = "No further edit was made" if outcome.best.edits else "Nothing was changed"
             self.notes.append(f"{opening}, since {_cause_of(error)}.")
@@ -165,6 +171,7 @@ class InnerProblem(JaxProblem):
     """The problem of a step that Keras or TensorFlow compiles."""
 
     _is_jitted_by_us = False
+    _kinds_left_out: tuple[str, ...] = ("compiler_option",)
 
     def working(self) -> contextlib.AbstractContextManager[None]:
         """Every other method must be called inside this block."""

@@ -105,6 +105,8 @@ def first_line(error: BaseException) -> str:
 def _as_typed(result: Any, original: Value) -> Any:
     """A loop's result is never weakly typed, and a caller's next step would be compiled anew for that."""
     wanted, found = original.aval, jax.typeof(result)
+    if original.is_array and not any(wanted.sharding.spec) and not any(found.sharding.spec):
+        found = found.update(sharding=wanted.sharding)  # a constraint leaves its mesh in the type, which places nothing
     if not original.is_array or found == wanted:
         return result
     if found.update(weak_type=wanted.weak_type) != wanted:

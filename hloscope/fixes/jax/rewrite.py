@@ -23,11 +23,12 @@ class Stage(IntEnum):
 
     BRANCHES = 0
     SCANS = 1
-    WIDE_CHUNKS = 2
-    CHUNKS = 3
-    BLOCKS = 4
-    FENCES = 5
-    OPTIONS = 6
+    KERNELS = 2
+    WIDE_CHUNKS = 3
+    CHUNKS = 4
+    BLOCKS = 5
+    FENCES = 6
+    OPTIONS = 7
 
 
 @dataclass(frozen=True)

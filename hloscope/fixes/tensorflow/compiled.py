@@ -104,6 +104,8 @@ def through_compiled_form(python_function: Callable[..., Any], edits: Edits) -> 
 
 
 class CompiledFormProblem(InnerProblem):
+    _kinds_left_out = ("compiler_option", "fused_attention")  # the module must serve on any of TensorFlow's devices
+
     def __init__(
         self,
         task: Task,

@@ -41,7 +41,7 @@ class Followed:
         return NO_ANSWER if is_unknown or is_unseen else 0
 
     def choice(self, folder: str, *, among_all: bool) -> tuple[Choice, ScriptProgram] | None:
-        """A step that was rewritten goes before a larger program that was not, and a training step before others."""
+        """Picks the largest of those that do not fit, else of those that were rewritten, else of the training steps."""
         known = [(process, each) for process, each in self.programs if each.module and (among_all or each.edit_count)]
         if not known:
             return None
@@ -49,9 +49,8 @@ class Followed:
         return choose_module(os.path.join(folder, process), program.module)._replace(notes=()), program
 
 
-def _rank(program: ScriptProgram) -> tuple[bool, bool]:
-    is_edited = program.edit_count > 0
-    return is_edited, is_edited and program.has_gradient
+def _rank(program: ScriptProgram) -> tuple[bool, bool, bool]:
+    return program.fits is False, program.edit_count > 0, program.has_gradient
 
 
 def followed_in(reports: Mapping[str, Json], folder: str) -> Followed:

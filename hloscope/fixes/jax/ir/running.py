@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import singledispatch
 from typing import Any
@@ -13,6 +14,7 @@ import numpy
 from jax import lax
 from jax.extend import source_info_util
 
+from hloscope.fixes.jax.attention import kernel
 from hloscope.fixes.jax.ir import threefry
 from hloscope.fixes.jax.ir.equations import bind
 from hloscope.fixes.jax.ir.program import (
@@ -32,6 +34,7 @@ from hloscope.fixes.jax.ir.program import (
     Value,
     While,
 )
+from hloscope.fixes.jax.ir.tracing import block_of
 from hloscope.frameworks.loop_names import CHUNK_LOOP
 from hloscope.runtime.jax.private.functions import zeros_of
 
@@ -86,8 +89,22 @@ def _apply(op: Op, arguments: list[Any]) -> Sequence[Any]:
 def _primitive(op: Primitive, arguments: list[Any]) -> Sequence[Any]:
     if op.name == "threefry2x32" and op.outputs[0].size >= threefry.LEAST_ENTRIES:
         return threefry.threefry(*arguments)
+    if op.name in (kernel.FORWARD, kernel.BACKWARD):
+        return kernel.emitted(op.name, op.params["settings"], arguments, _cut_at)
     unnamed = op.site.info.replace(name_stack=source_info_util.new_name_stack())
     return bind(op.equation.replace(source_info=unnamed), *arguments)
+
+
+def _cut_at(function: Callable[..., Any], arguments: Sequence[Any], name: str) -> list[Callable[..., Any]]:
+    """Traces a function, and cuts it in two at its one op of that name.
+
+    The first half gives that op's results. The second takes them after the function's own arguments.
+    """
+    block = block_of(jax.make_jaxpr(function)(*arguments))
+    (middle,) = (op for op in block.ops if op.name == name)
+    rest = tuple(op for op in block.ops if op is not middle)
+    halves = Block(block.inputs, block.ops, middle.outputs), Block(block.inputs + middle.outputs, rest, block.outputs)
+    return [functools.partial(run, half.pruned()) for half in halves]
 
 
 @_apply.register

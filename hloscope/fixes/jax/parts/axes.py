@@ -266,6 +266,12 @@ def _scatter(op: Primitive) -> Iterator[Axis]:
             yield Axis((at, None, position), (at,))
 
 
+def _attention(op: Primitive) -> Iterator[Axis]:
+    """Every operand has the batch first, except for a mask or a bias that all of the batch shares."""
+    batch = op.inputs[0].shape[0]
+    yield Axis(tuple(0 if value.shape[0] == batch else None for value in op.inputs), (0,) * len(op.outputs))
+
+
 RULES: dict[str, Callable[[Primitive], Iterable[Axis]]] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys((*REDUCTIONS, "squeeze"), _reduction),
@@ -284,6 +290,8 @@ RULES: dict[str, Callable[[Primitive], Iterable[Axis]]] = {
     "dynamic_update_slice": _update_slice,
     "empty": _elementwise,
     "fft": _fft,
+    "fused_attention": _attention,
+    "fused_attention_gradient": _attention,
     "gather": _gather,
     "iota": _iota,
     "lu_pivots_to_permutation": lambda op: _aligned(op, _rank(op)[:-1]),

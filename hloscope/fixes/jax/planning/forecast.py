@@ -17,11 +17,12 @@ from typing import NamedTuple
 
 from hloscope.analysis.added_work import timing_device
 from hloscope.analysis.explanation import Explanation
+from hloscope.fixes.jax.attention import kernel
 from hloscope.fixes.jax.ir.program import Block, Cond, Label, Loop, Op, Primitive, Scan, Value, While
 from hloscope.fixes.jax.ir.running import summing_type
 from hloscope.fixes.jax.parts.axes import ELEMENTWISE, REDUCTIONS
 from hloscope.memory.spans import series
-from hloscope.memory.time_model import Arithmetic, kernel_seconds, product_seconds
+from hloscope.memory.time_model import Arithmetic, attention_products, kernel_seconds, product_seconds
 
 _VIEWS = frozenset(
     [
@@ -214,9 +215,9 @@ class Forecaster:
             return kernel_seconds(self._device, 0, 1) * (op.length if isinstance(op, Scan) else 1)
         if op.name in _UPDATES - {"sort"}:
             return kernel_seconds(self._device, 0, 2 * sum(value.size_bytes for value in op.inputs[1:]))
-        element_type = _ELEMENT_TYPES.get(str(op.inputs[0].aval.dtype)) if _products(op) else None
+        element_type = _ELEMENT_TYPES.get(str(op.inputs[0].aval.dtype)) if products_of(op) else None
         share = self._share(op, op.outputs[0]) if op.outputs else 1
-        math_seconds = product_seconds(self._device, _products(op) / share, element_type)
+        math_seconds = product_seconds(self._device, products_of(op) / share, element_type)
         return kernel_seconds(self._device, math_seconds, read_bytes + made_bytes, arithmetic)
 
 
@@ -235,7 +236,10 @@ def _may_overwrite(op: Op) -> tuple[Value, ...]:
     return op.outputs if isinstance(op, While) or op.name in ELEMENTWISE or op.name in _UPDATES else ()
 
 
-def _products(op: Op) -> float:
+def products_of(op: Op) -> float:
+    """Counts the multiplications that an op makes on a matrix unit."""
+    if op.name in (kernel.FORWARD, kernel.BACKWARD):
+        return attention_products(op.inputs[0].shape, op.inputs[1].shape, is_backward=op.name == kernel.BACKWARD)
     if isinstance(op, Primitive) and op.name == "dot_general":
         (contracted, _), _ = op.params["dimension_numbers"]
         return op.outputs[0].size * math.prod(op.inputs[0].shape[at] for at in contracted)

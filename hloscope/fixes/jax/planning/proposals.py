@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
-from hloscope.fixes.jax.catalog import TRIED
+from hloscope.fixes.jax.catalog import FIRST, TRIED
 from hloscope.fixes.jax.planning.forecast import Forecast
 from hloscope.fixes.jax.planning.planner import Draft, Goal, Levels, Planner
 from hloscope.fixes.jax.rewrite import Option
@@ -25,11 +25,14 @@ _TIGHTENINGS = (1, 0.85, 0.7, 0.5)
 
 
 class Proposals:
-    def __init__(self, planner: Planner, outcome: Outcome, *, takes_options: bool = True) -> None:
+    def __init__(self, planner: Planner, outcome: Outcome, without: Container[str] = ()) -> None:
+        """No plan has an edit of the kinds in `without`."""
         self._planner, self._outcome = planner, outcome
         self._drafts: dict[Edits, Draft] = {(): planner.draft({})}
-        self._kept: Levels = {}
-        self._rewrites = TRIED if takes_options else [each for each in TRIED if "compiler_option" not in each.kinds]
+        first, self._rewrites = ([each for each in own if each.kinds[0] not in without] for own in (FIRST, TRIED))
+        situation = planner.situation(self._drafts[()], 1, outcome.best.explanation)
+        self._first = [option for rewrite in first for option in rewrite.propose(situation)]
+        self._kept: Levels = dict.fromkeys(self._first, 1)
         self._tried: set[Option] = set()
 
     def rounds(self, width: int = 1) -> Iterator[list[Edits]]:
@@ -40,6 +43,9 @@ class Proposals:
             if not drafts:
                 break
             yield list(map(self._entered, drafts))
+            compiled = {candidate.edits for candidate in self._outcome.compiled}
+            if not any(draft.edits in compiled for draft in drafts):
+                self._kept = {option: level for option, level in self._kept.items() if option not in self._first}
         yield from ([edits] for edits in self._trials(only_for_leading_finding=False))
 
     def _entered(self, draft: Draft) -> Edits:

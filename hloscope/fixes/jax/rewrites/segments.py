@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from hloscope.fixes.jax.ir.labels import label_in, site_of
 from hloscope.fixes.jax.ir.program import Block, Op, Value, barrier
+from hloscope.fixes.jax.planning.forecast import products_of
 from hloscope.fixes.jax.rewrite import Applied, Option, Rewrite, Situation, Stage, lines_of, share_of
 from hloscope.fixes.jax.rewrites.forward_pass import ForwardPass
 from hloscope.fixes.jax.rewrites.naming import repeated_callee
 from hloscope.fixes.jax.rewrites.recompute import as_recomputed, ops_making
+from hloscope.fixes.jax.rewrites.saved_values import repeated_ops
 from hloscope.fixes.plan import Edits, PlannedEdit
 from hloscope.fixes.search import Change
 from hloscope.model.units import counted
 
 _LEAST_SAVED = 0.05
 """A forward pass that saves less of the predicted peak has nothing to give."""
+_PRICES = (64, 1024, 4096, None)
+"""The first lets no large product be repeated. One of two 16-bit arrays costs as much for each byte as it is deep."""
+
+
+_forward_pass_of = functools.lru_cache(maxsize=16)(ForwardPass)
 
 
 class _Segment(NamedTuple):
@@ -28,13 +35,17 @@ class _Segment(NamedTuple):
     """These saved values are made again, and are no longer held."""
 
 
-def _segment(forward: ForwardPass, first: int, last: int) -> _Segment:
+@functools.lru_cache(maxsize=1024)
+def _segment(forward: ForwardPass, first: int, last: int, price: int | None = None) -> _Segment:
+    """Without a price, the segment keeps nothing but its inputs."""
     made = (value for op in forward.ops[first:last] if not op.has_effects for value in op.outputs)
     inner = {value for value in made if forward.last_read_at[value] < last}
     dropped = inner.intersection(forward.saved)
-    return _Segment(
-        ops_making([op for op in forward.ops[first:last] if not inner.isdisjoint(op.outputs)], dropped), dropped
-    )
+    ops = ops_making([op for op in forward.ops[first:last] if not inner.isdisjoint(op.outputs)], dropped)
+    if price is not None:
+        ops = repeated_ops(ops, inner, dropped, price)
+        dropped &= {value for op in ops for value in op.outputs}
+    return _Segment(ops, dropped)
 
 
 def _with_segments_repeated(forward: ForwardPass, segments: list[_Segment]) -> Block:
@@ -69,45 +80,59 @@ def _repeated(segment: _Segment, cotangents: list[Value], reader: Op, stand_ins:
     return ops
 
 
-def _sites(program: Block, least_bytes: float) -> list[list[PlannedEdit]]:
+def _sites(program: Block, least_bytes: float) -> list[list[dict[str, object]]]:
     """Gives the segments of each block. The last one's values are needed at once, so it is not repeated."""
-    found = []
-    for forward in map(ForwardPass, program.everywhere()):
+    found: list[list[dict[str, object]]] = []
+    for forward in map(_forward_pass_of, program.everywhere()):
         if forward.saved_bytes >= max(least_bytes, 1):
             ends = [(a, b) for a, b in pairwise(forward.best_cuts()[:-1]) if _segment(forward, a, b).dropped]
-            sites = ({"first": site_of(forward.ops[a]), "until": site_of(forward.ops[b])} for a, b in ends)
-            found.append([PlannedEdit("recompute_blocks", site) for site in sites])
+            found.append([{"first": site_of(forward.ops[a]), "until": site_of(forward.ops[b])} for a, b in ends])
     return found
 
 
 def _propose(situation: Situation) -> Iterator[Option]:
-    """A level takes segments from the first on, since those hold their values longest."""
+    """Each level raises the price for one more segment, from the first on, since those hold their values longest."""
     sites = functools.lru_cache(maxsize=8)(
         functools.partial(_sites, least_bytes=_LEAST_SAVED * situation.forecast.peak_bytes)
     )
-    levels = max(map(len, sites(situation.block_for(Stage.CHUNKS))), default=0)
+    count = max(map(len, sites(situation.block_for(Stage.CHUNKS))), default=0)
 
     def edits(block: Block, level: int) -> Edits:
-        return tuple(dict.fromkeys(edit for own in sites(block) for edit in own[: share_of(len(own), level, levels)]))
+        rung, raised = divmod(level - 1, count)
+        shares = [(own, share_of(len(own), raised + 1, count)) for own in sites(block)]
+        higher = [_edit(site, _PRICES[rung]) for own, share in shares for site in own[:share]]
+        lower = [_edit(site, _PRICES[rung - 1]) for own, share in shares for site in own[share:] if rung]
+        return tuple(dict.fromkeys([*higher, *lower]))
 
-    if levels:
-        yield Option(Stage.BLOCKS, None, levels, levels, edits)
+    if count:
+        yield Option(Stage.BLOCKS, None, len(_PRICES) * count, len(_PRICES) * count, edits)
+
+
+def _edit(site: Mapping[str, object], price: int | None) -> PlannedEdit:
+    return (
+        PlannedEdit("recompute_blocks", site)
+        if price is None
+        else PlannedEdit("recompute_values", site, {"price": price})
+    )
 
 
 def _apply(program: Block, edits: Edits) -> Applied:
     """An edit's site has the first op of a segment, and the first op after it."""
     ends = [[label_in(program, edit, edit.site.get(end, "")) for end in ("first", "until")] for edit in edits]
+    price = edits[0].parameter("price", int) if edits[0].kind == "recompute_values" else None
+    if price is not None and price < 1:
+        raise edits[0].damaged("has a price that is not positive")
     done: list[Op] = []
 
     def repeat(block: Block) -> Block:
         own = {op.site.label for op in block.ops}
         if not any(own.issuperset(pair) for pair in ends):
             return block
-        forward, segments, free = ForwardPass(block), [], 0
+        forward, segments, free = _forward_pass_of(block), [], 0
         places = {op.site.label: at for at, op in reversed(list(enumerate(forward.ops)))}
         for first, last in sorted((places[a], places[b]) for a, b in ends if a in places and b in places):
             if free <= first < last:
-                segments.append(_segment(forward, first, last))
+                segments.append(_segment(forward, first, last, price))
                 free = last
         done.extend(op for segment in segments for op in segment.ops)
         return _with_segments_repeated(forward, segments)
@@ -118,6 +143,8 @@ def _apply(program: Block, edits: Edits) -> Applied:
 def _describe(edits: Edits, block: Block, ops: Sequence[Op], library: str | None) -> Change:
     forward_pass = [op for each in block.everywhere() for op in each.ops if not op.site.is_backward]
     blocks = counted(len(edits), "block")
+    if edits[0].kind == "recompute_values":
+        return _cheap_values(blocks, ops, forward_pass, library)
     if callee := repeated_callee(ops, forward_pass):
         is_all = len(edits) >= max(map(len, _sites(block, 1)), default=0)
         which = "each call" if is_all else f"the calls in the first {blocks}"
@@ -128,4 +155,15 @@ def _describe(edits: Edits, block: Block, ops: Sequence[Op], library: str | None
     return Change("recompute_blocks", summary, lines_of(ops), code)
 
 
-REWRITE = Rewrite(("recompute_blocks",), _propose, _apply, _describe, needs_barriers=True)
+def _cheap_values(blocks: str, ops: Sequence[Op], forward_pass: Sequence[Op], library: str | None) -> Change:
+    has_products = any(map(products_of, ops))
+    kept = "the dearer products" if has_products else "the products"
+    summary = f"Keep only {kept} of {blocks} of the forward pass, and recompute the rest in the backward pass."
+    callee = repeated_callee(ops, forward_pass)
+    wrapped = callee.checkpointed(library) if callee else "jax.checkpoint(block)"
+    policy = "" if has_products else ", policy=jax.checkpoint_policies.dots_saveable"
+    code = f"{wrapped.removesuffix(')')}{policy})  # in place of {callee.name if callee else 'each block'}"
+    return Change("recompute_values", summary, lines_of(ops), code)
+
+
+REWRITE = Rewrite(("recompute_blocks", "recompute_values"), _propose, _apply, _describe, needs_barriers=True)

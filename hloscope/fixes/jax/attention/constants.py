@@ -1,0 +1,66 @@
+"""Computes the values of a program that depend on none of its arguments, such as a scale or a causal mask."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from hloscope.fixes.jax.ir.program import Block, Cond, Mapped, Op, Scan, Value
+from hloscope.fixes.jax.ir.running import run
+from hloscope.fixes.jax.rewrites.recompute import ops_making
+from hloscope.runtime.threads import outside_blocks
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A block, with the values around it that its inputs stand for on every trip."""
+
+    block: Block
+    outer: Scope | None = None
+    given: Mapping[Value, Value] = field(default_factory=dict)
+
+    def inside(self, op: Op, block: Block) -> Scope:
+        fixed = (
+            op.inputs[: op.constant_count] if isinstance(op, Scan) else op.inputs[1:] if isinstance(op, Cond) else ()
+        )
+        pairs = zip(block.inputs, op.inputs if isinstance(op, Mapped) else fixed, strict=False)
+        return Scope(block, self, {own: value for own, value in pairs if own.shape == value.shape})
+
+    def _maker_of(self, value: Value) -> Callable[[], Any] | None:
+        ops = ops_making(self.block.ops, [value])
+        read = {value, *(each for op in ops for each in op.inputs)}
+        inputs = tuple(each for each in self.block.inputs if each in read)
+        if any(op.has_effects for op in ops) or any(each not in self.given for each in inputs):
+            return None
+        makers = [self.outer and self.outer._maker_of(self.given[each]) for each in inputs]
+        if None in makers:
+            return None
+        return lambda: run(Block(inputs, tuple(ops), (value,)), *(make() for make in makers if make))[0]
+
+    def computed(self, value: Value, summary: Callable[[Any], Any]) -> Any:
+        """Gives `summary` of the value, or None if that depends on an argument. A large value is never stored."""
+        if (make := self._maker_of(value)) is None:
+            return None
+        cpu, no_mesh = jax.devices("cpu")[0], jax.sharding.AbstractMesh((), ())
+        try:
+            with (
+                outside_blocks(),
+                jax.core.eval_context(),
+                jax.default_device(cpu),
+                jax.sharding.use_abstract_mesh(no_mesh),
+            ):
+                return jax.device_get(jax.jit(lambda: summary(make()))())
+        except (ValueError, NameError, jax.errors.JaxRuntimeError):  # it needs a mesh, or a device's place in one
+            return None
+
+    def has_literal(self, value: Value, test: Callable[[Any], bool], depth: int) -> bool:
+        """Says whether a scalar that passes the test goes into the value, at most `depth` ops earlier."""
+        if value.is_constant:
+            return not value.shape and test(value.constant)
+        if self.outer and value in self.given:
+            return self.outer.has_literal(self.given[value], test, depth)
+        op = self.block.makers.get(value)
+        return op is not None and depth > 0 and any(self.has_literal(each, test, depth - 1) for each in op.inputs)

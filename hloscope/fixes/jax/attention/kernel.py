@@ -1,0 +1,138 @@
+"""Attention and its gradient as two ops of a rewritten program. They become cuDNN's kernels when the program is run.
+
+Until then they are primitives of their own, so that later edits can repeat them or give them a part of the batch.
+Queries are [batch, rows, heads, depth], and keys and values may have fewer heads. A mask and a bias are
+[batch, heads, rows, keys], where the first two may be one. The forward op also gives each row's logsumexp.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+FORWARD, BACKWARD = "fused_attention", "fused_attention_gradient"
+_CUDNN_FORWARD = "dot_product_attention_fwd_wrapper"
+
+
+class Settings(NamedTuple):
+    scale: float
+    window: int | None
+    """If this is given, attention is causal, and a row sees at most this many keys, its own included."""
+    has_mask: bool
+    has_bias: bool
+
+
+def _statistics(query: Any) -> Any:
+    batch, rows, heads, _ = query.shape
+    spec = (*query.sharding.spec, None, None, None)
+    sharding = query.sharding.update(spec=jax.sharding.PartitionSpec(spec[0], spec[2], spec[1]))
+    return query.update(shape=(batch, heads, rows), dtype=jnp.dtype("float32"), sharding=sharding)
+
+
+_forward_p, _backward_p = core.Primitive(FORWARD), core.Primitive(BACKWARD)
+_forward_p.multiple_results = _backward_p.multiple_results = True
+_forward_p.def_abstract_eval(lambda query, *rest, settings: (query, _statistics(query)))
+_backward_p.def_abstract_eval(lambda query, key, value, *rest, settings: (query, key, value))
+
+
+def attend(settings: Settings, query: Any, key: Any, value: Any, *extras: Any) -> Any:
+    """`extras` are the mask and then the bias, where `settings` has them. They get no gradient."""
+
+    def forward(*operands: Any) -> tuple[Any, Any]:
+        result, statistics = _forward_p.bind(*operands, settings=settings)
+        return result, (*operands, result, statistics)
+
+    def backward(saved: Any, cotangent: Any) -> tuple[Any, ...]:
+        return (*_backward_p.bind(*saved, cotangent, settings=settings), *[None] * len(extras))
+
+    function = jax.custom_vjp(lambda *operands: forward(*operands)[0])
+    function.defvjp(forward, backward)
+    return function(query, key, value, *extras)
+
+
+def emitted(name: str, settings: Settings, operands: Sequence[Any], cut: Callable[..., Any]) -> Sequence[Any]:
+    """Runs one of the two ops. `cut` is `running._cut_at`. Off a GPU, plain ops compute the same."""
+    plain = _plain_forward if name == FORWARD else _plain_backward
+    count = 3 + settings.has_mask + settings.has_bias
+
+    def whole(*operands: Any) -> Any:
+        mask, bias = _mask_and_bias(settings, operands[3:count])
+        is_windowed = settings.window is not None and settings.window < operands[1].shape[1]
+        options = {"local_window_size": ((settings.window or 0) - 1, 0)} if is_windowed else {}
+
+        def cudnn(*arrays: Any) -> Any:
+            return jax.nn.dot_product_attention(
+                *arrays,
+                bias,
+                mask,
+                scale=settings.scale,
+                is_causal=settings.window is not None,
+                implementation="cudnn",
+                **options,
+            )
+
+        return jax.vjp(cudnn, *operands[:3])[1](operands[-1])
+
+    try:
+        first_half, second_half = cut(whole, [*operands[:count], operands[0]], _CUDNN_FORWARD)
+    except RuntimeError:
+        if jax.default_backend() != "cpu":
+            raise
+        return plain(settings, *operands)  # there is no cuDNN here
+    results: Sequence[Any] = lax.platform_dependent(
+        *operands,
+        cuda=lambda *same: tuple(
+            first_half(*same, same[0]) if name == FORWARD else second_half(*same[:count], same[-1], *same[count:-1])
+        ),
+        default=lambda *same: tuple(plain(settings, *same)),
+    )
+    return results
+
+
+def _mask_and_bias(settings: Settings, extras: Sequence[Any]) -> tuple[Any, Any]:
+    return extras[0] if settings.has_mask else None, extras[-1] if settings.has_bias else None
+
+
+def _product(formula: str, left: Any, right: Any) -> Any:
+    return jnp.einsum(formula, left.astype("float32"), right.astype("float32"))
+
+
+def _logits(settings: Settings, query: Any, key: Any, extras: Sequence[Any]) -> Any:
+    logits = settings.scale * _product("btnh,bsnh->bnts", query, _for_each_head(key, query))
+    mask, bias = _mask_and_bias(settings, extras)
+    if bias is not None:
+        logits += bias
+    if settings.window is not None:
+        distance = jnp.arange(query.shape[1])[:, None] - jnp.arange(key.shape[1])
+        logits = jnp.where((distance >= 0) & (distance < settings.window), logits, -jnp.inf)
+    return logits if mask is None else jnp.where(mask, logits, -jnp.inf)
+
+
+def _for_each_head(shared: Any, query: Any) -> Any:
+    return jnp.repeat(shared, query.shape[2] // shared.shape[2], axis=2)
+
+
+def _plain_forward(settings: Settings, query: Any, key: Any, value: Any, *extras: Any) -> Sequence[Any]:
+    logits = _logits(settings, query, key, extras)
+    statistics = jax.nn.logsumexp(logits, -1)
+    weights = jnp.exp(logits - statistics[..., None]).astype(query.dtype)
+    return _product("bnts,bsnh->btnh", weights, _for_each_head(value, query)).astype(query.dtype), statistics
+
+
+def _plain_backward(settings: Settings, query: Any, key: Any, value: Any, *rest: Any) -> Sequence[Any]:
+    *extras, result, statistics, cotangent = rest
+    weights = jnp.exp(_logits(settings, query, key, extras) - statistics[..., None])
+    of_weights = _product("btnh,bsnh->bnts", cotangent, _for_each_head(value, query))
+    of_scores = settings.scale * weights * (of_weights - _product("btnh,btnh->bnt", cotangent, result)[..., None])
+
+    def shared(left: Any, right: Any) -> Any:
+        each = _product("bnts,btnh->bsnh", left, right)
+        return each.reshape(*key.shape[:3], -1, key.shape[3]).sum(3).astype(key.dtype)
+
+    of_query = _product("bnts,bsnh->btnh", of_scores, _for_each_head(key, query)).astype(query.dtype)
+    return of_query, shared(of_scores, query), shared(weights, cotangent)
