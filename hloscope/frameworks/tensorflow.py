@@ -28,6 +28,7 @@ _KINDS = {
     "XLA_Args": Kind.BOUNDARY,
     "XLA_Retvals": Kind.BOUNDARY,
 }
+_CALLED_MODULE = "XlaCallModule/"  # which starts every name in a step that `shrink` has edited
 _COMBINING = ("add", "sub", "mul", "max", "min")
 _UPDATES = ("/AssignVariableOp", "/AssignAddVariableOp", "/AssignSubVariableOp", "/ResourceApply")
 
@@ -66,7 +67,7 @@ class TensorFlow(Framework):
 
     def layers(self, op_name: str) -> LayerPath:
         gradient = _GRADIENT_OF.match(op_name)
-        return layer_scopes(gradient[1] if gradient else op_name, has_op_scopes=True)
+        return layer_scopes((gradient[1] if gradient else op_name).removeprefix(_CALLED_MODULE), has_op_scopes=True)
 
     def is_in_loop(self, op_name: str) -> bool:
         return "while/" in op_name

@@ -152,6 +152,12 @@ class Flow:
     def _is_after_forward(self, instruction: Instruction, read: list[Buffer]) -> bool:
         framework = self.schedule.framework
         phase = framework.phase(instruction.op_name)
+        if (
+            instruction.opcode == "copy"
+            and read
+            and all(buffer.instruction and buffer.instruction.opcode == "parameter" for buffer in read)
+        ):
+            return False  # it has the name of whichever reader made it necessary, and the forward pass may read it too
         if phase in BACKWARD_PASS:
             # TensorFlow names a forward loop's empty stacks after the gradient that will need them.
             is_empty_stack = framework.kind(instruction.op_name) is Kind.EMPTY_STACK

@@ -8,10 +8,17 @@ from typing import Any
 
 import jax
 
-from hloscope.fixes.jax.ir.program import Block, Cond, Mapped, Op, Scan, Value
+from hloscope.fixes.jax.ir.program import Block, Cond, Function, Mapped, Op, Scan, Value
 from hloscope.fixes.jax.ir.running import run
 from hloscope.fixes.jax.rewrites.recompute import ops_making
 from hloscope.runtime.threads import outside_blocks
+
+
+def _unplaced(op: Op) -> Op:
+    """A constant is computed on one device."""
+    if op.name in ("pvary", "reshard", "sharding_constraint"):
+        return Function(op.inputs, op.outputs, op.site, op.name, lambda operand: operand)
+    return op
 
 
 @dataclass(frozen=True)
@@ -38,7 +45,8 @@ class Scope:
         makers = [self.outer and self.outer._maker_of(self.given[each]) for each in inputs]
         if None in makers:
             return None
-        return lambda: run(Block(inputs, tuple(ops), (value,)), *(make() for make in makers if make))[0]
+        plain = Block(inputs, tuple(map(_unplaced, ops)), (value,))
+        return lambda: run(plain, *(make() for make in makers if make))[0]
 
     def computed(self, value: Value, summary: Callable[[Any], Any]) -> Any:
         """Gives `summary` of the value, or None if that depends on an argument. A large value is never stored."""

@@ -58,6 +58,8 @@ def attend(settings: Settings, query: Any, key: Any, value: Any, *extras: Any) -
 def emitted(name: str, settings: Settings, operands: Sequence[Any], cut: Callable[..., Any]) -> Sequence[Any]:
     """Runs one of the two ops. `cut` is `running._cut_at`. Off a GPU, plain ops compute the same."""
     plain = _plain_forward if name == FORWARD else _plain_backward
+    if jax.default_backend() != "gpu" and not _can_trace_cudnn():
+        return plain(settings, *operands)
     count = 3 + settings.has_mask + settings.has_bias
 
     def whole(*operands: Any) -> Any:
@@ -78,12 +80,7 @@ def emitted(name: str, settings: Settings, operands: Sequence[Any], cut: Callabl
 
         return jax.vjp(cudnn, *operands[:3])[1](operands[-1])
 
-    try:
-        first_half, second_half = cut(whole, [*operands[:count], operands[0]], _CUDNN_FORWARD)
-    except RuntimeError:
-        if jax.default_backend() != "cpu":
-            raise
-        return plain(settings, *operands)  # there is no cuDNN here
+    first_half, second_half = cut(whole, [*operands[:count], operands[0]], _CUDNN_FORWARD)
     results: Sequence[Any] = lax.platform_dependent(
         *operands,
         cuda=lambda *same: tuple(
@@ -92,6 +89,16 @@ def emitted(name: str, settings: Settings, operands: Sequence[Any], cut: Callabl
         default=lambda *same: tuple(plain(settings, *same)),
     )
     return results
+
+
+def _can_trace_cudnn() -> bool:
+    """Without a GPU that is possible only for a target. Which error JAX raises otherwise depends on its version."""
+    small = jax.ShapeDtypeStruct((1, 64, 1, 64), "bfloat16")
+    try:
+        jax.eval_shape(lambda x: jax.nn.dot_product_attention(x, x, x, implementation="cudnn"), small)
+    except Exception:
+        return False
+    return True
 
 
 def _mask_and_bias(settings: Settings, extras: Sequence[Any]) -> tuple[Any, Any]:

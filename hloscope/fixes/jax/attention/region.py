@@ -58,6 +58,8 @@ def source_of(block: Block, placed: Placed, *, past_broadcasts: bool = False) ->
                 layout = layouts.before(op, layout)
             except NotFusable:
                 break
+        elif op.name == "pvary" and past_broadcasts:  # it only says that a value may differ between devices
+            pass
         elif op.name != "convert_element_type" or not _widens(op.inputs[0].aval.dtype, value.aval.dtype):
             break
         value = op.inputs[0]
