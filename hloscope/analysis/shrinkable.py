@@ -8,7 +8,7 @@ from hloscope.analysis.explanation import Explanation
 from hloscope.analysis.outlook import joint_saving_bytes
 from hloscope.causes.edits import kinds_against
 from hloscope.frameworks.base import JAX, TENSORFLOW
-from hloscope.frameworks.libraries import KERAS, library_of
+from hloscope.frameworks.libraries import KERAS, KERAS_2, library_of
 
 OLDEST_JAX = (0, 10)
 OLDEST_TENSORFLOW_ON_CPU = (2, 17)
@@ -19,8 +19,9 @@ def pointer_to_shrink(explanation: Explanation) -> str:
     """Gives one sentence, or an empty string if `shrink` has no edits that would save much."""
     if explanation.framework.name is None or _is_too_old(explanation):
         return ""
-    is_keras = library_of(explanation.dump.optimised) == KERAS
-    subject, arguments = (KERAS, "model, x, y") if is_keras else (explanation.framework.name, "step, *args")
+    library = library_of(explanation.dump.optimised)
+    subject = KERAS if library == KERAS else explanation.framework.name
+    arguments = "model, x, y" if library in (KERAS, KERAS_2) else "step, *args"
     mended = [
         suspect
         for suspect in explanation.diagnosis.suspects

@@ -21,7 +21,7 @@ from hloscope.runtime.script.command import new_run_folder
 def analyze(fn: Any, /, *args: Any, **kwargs: Any) -> Analysis:
     """Compile `fn(*args, **kwargs)` without running it, and analyse it. It works for a program that does not fit.
 
-    `fn` is a JAX function (plain, jitted or lowered), a `tf.function`, or a compiled Keras 3 model with a batch
+    `fn` is a JAX function (plain, jitted or lowered), a `tf.function`, or a compiled Keras model with a batch
     `x, y`. Arguments may be arrays, pytrees, Flax NNX or Equinox models, `jax.ShapeDtypeStruct` or `tf.TensorSpec`.
 
     >>> import jax

@@ -27,7 +27,10 @@ def recompute(layer: Layer, *, runs: Iterable[tuple[int, int]] | None = None) ->
     """
     keras = sys.modules.get("keras")
     if not isinstance(layer, getattr(keras, "Layer", ())):
-        raise HloscopeError(f"recompute() takes a Keras 3 layer or model, found {type(layer).__name__}.")
+        raise HloscopeError(
+            f"recompute() takes a Keras 3 layer or model, found {type(layer).__name__}. For a Keras 2 model or a "
+            "function, use shrink()."
+        )
     from hloscope.fixes.keras.hooks import hook_for_good
 
     hook_for_good(layer, runs)

@@ -1,9 +1,10 @@
 """Sentences that the remedies of several causes share."""
 
-TF_RANDOM = (
-    "Checkpointing a random op such as Dropout silently corrupts the gradients: draw the seed outside, and use a "
-    "stateless op (tf.nn.experimental.stateless_dropout) inside. tf.recompute_grad also updates BatchNormalization's "
-    "moving statistics twice in each step. For a Keras layer, hloscope.recompute(layer) has neither fault."
+TF_FIRST = "{first}"
+"""This field comes before each mention of tf.recompute_grad. It takes what the code needs before it may run twice."""
+KERAS_2_SLICES = (
+    TF_FIRST + "Call the recurrent layer on a few slices of the sequence in turn, each through tf.recompute_grad, and "
+    "hand its state on with return_state=True and initial_state."
 )
 KERAS_EXACT = "Unlike keras.remat, it leaves Dropout's masks and BatchNormalization's statistics as they are."
 KERAS_SHRINK = "hloscope.shrink(model, x, y) chooses the layers by compiling, and gives the lines to keep."

@@ -9,6 +9,9 @@ from dataclasses import dataclass, replace
 from hloscope.causes.catalog import CAUSES
 from hloscope.causes.evidence import MIN_SHARE, Evidence
 from hloscope.causes.record import Cause, Suspect
+from hloscope.causes.repeating import first_steps, ops_at_stake
+from hloscope.frameworks.base import JAX
+from hloscope.frameworks.libraries import KERAS, KERAS_2, has_keras_dropout
 from hloscope.frameworks.names import plain_op_name
 from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import saving
@@ -39,10 +42,10 @@ def diagnose(evidence: Evidence) -> Diagnosis:
     # The eager side may still be under way. The causes that need it seldom claim anything, so the others go first.
     detections: _Detections = {}
     _claims(evidence, [cause for cause in CAUSES.values() if not cause.reads_eager], detections)
-    reported = [
-        (_finding(evidence, cause, suspect, held), replace(suspect, cause=cause.id))
-        for cause, suspect, held in _claims(evidence, CAUSES.values(), detections)
-    ]
+    reported = []
+    for cause, claimant, held in _claims(evidence, CAUSES.values(), detections):
+        suspect = _worded(evidence, replace(claimant, cause=cause.id))
+        reported.append((_finding(evidence, cause, suspect, held), suspect))
     ranked = sorted(range(len(reported)), key=lambda at: (-reported[at][0].saving_bytes, -reported[at][0].bytes))
     owners: dict[Buffer, int] = {}
     for at, (_, suspect) in enumerate(reported):
@@ -72,6 +75,19 @@ def _claims(
     return claims
 
 
+def _worded(evidence: Evidence, suspect: Suspect) -> Suspect:
+    """Settles the library whose words the remedy uses, and on TensorFlow what must come before a checkpoint."""
+    library = suspect.library or evidence.library
+    if evidence.framework.name == JAX:
+        return replace(suspect, library=library)
+    ops = ops_at_stake(evidence, suspect.instructions)
+    if evidence.library == KERAS_2:  # A cell's names are alike in both versions.
+        library = KERAS_2
+    elif library is None and has_keras_dropout(ops):
+        library = KERAS
+    return replace(suspect, library=library, details={**suspect.details, "first": first_steps(evidence, ops)})
+
+
 def _matters(evidence: Evidence, cause: Cause, suspect: Suspect, held: dict[Buffer, int]) -> bool:
     if suspect.own_bytes is not None:
         return True
@@ -89,9 +105,7 @@ def _finding(evidence: Evidence, cause: Cause, suspect: Suspect, held: dict[Buff
         instructions=tuple(instruction.name for instruction in suspect.instructions),
         sources=_sources(evidence, suspect, held),
         summary=suspect.describe(held),
-        remedy=suspect.remedy.text(
-            evidence.framework.name, evidence.backend, suspect.library or evidence.library, suspect.details
-        ),
+        remedy=suspect.remedy.text(evidence.framework.name, evidence.backend, suspect.library, suspect.details),
         op_names=_op_names(evidence, suspect, held),
         docs=cause.docs,
     )

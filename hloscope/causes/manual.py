@@ -71,7 +71,9 @@ def grad(loss):
 
 **In TensorFlow, never checkpoint a random op.** `tf.recompute_grad` and `keras.remat` draw new numbers in the backward
 pass, so around `Dropout` the loss is right and the gradients are silently wrong. Draw the seed outside, and use
-`tf.nn.experimental.stateless_dropout` inside. For a Keras layer, `hloscope.recompute` is exact as it is.
+`tf.nn.experimental.stateless_dropout` inside. Leave `BatchNormalization` outside, or it updates its statistics twice.
+A remedy starts with these steps where its code needs them. For a Keras 3 layer it names `hloscope.recompute` instead,
+which is exact as it is. So is `shrink`.
 """
 _PREAMBLES = {"```python\n# JAX": _FOR_JAX, "```python\n# TensorFlow": _FOR_TENSORFLOW}
 """The keys are how an example for each framework starts."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from hloscope.causes import advice
 from hloscope.causes.evidence import Evidence
 from hloscope.causes.levers import LeverKind
+from hloscope.causes.repeating import IF_UNKNOWN
 from hloscope.frameworks.base import JAX, TENSORFLOW, Framework
 from hloscope.frameworks.libraries import KERAS
 from hloscope.memory.flow import Buffer
@@ -48,6 +49,9 @@ class Remedy:
     defaults: Mapping[str, str] = field(default_factory=dict)
     """These fill each {field} of the words for which the suspect has no value."""
 
+    def key_for(self, framework: str | None, library: str | None) -> str | None:
+        return next((key for key in (f"{library}/{framework}", library, framework, ANY) if key in self.words), None)
+
     def text(
         self,
         framework: str | None,
@@ -55,11 +59,11 @@ class Remedy:
         library: str | None = None,
         details: Mapping[str, str] | None = None,
     ) -> str:
-        key = next((key for key in (f"{library}/{framework}", library, framework, ANY) if key in self.words), None)
+        key = self.key_for(framework, library)
         if key is None:
             for_jax, for_tensorflow = (self.text(each, backend, None, details) for each in (JAX, TENSORFLOW))
             return f"In JAX: {for_jax} In TensorFlow: {for_tensorflow}"
-        text = self.words[key].format_map({**self.defaults, **(details or {})})
+        text = self.words[key].format_map({"first": IF_UNKNOWN, **self.defaults, **(details or {})})
         # hloscope.recompute, the remedy for Keras, does without barriers there.
         if self.needs_barriers and backend == "cpu" and framework == JAX and not key.startswith(KERAS):
             text += " " + advice.JAX_CPU_BARRIERS
@@ -84,7 +88,10 @@ class Suspect:
     details: Mapping[str, str] = field(default_factory=dict)
     """These fill the {fields} of the remedy's words, such as the name of the block to wrap."""
     library: str | None = None
-    """The remedy uses this library's wording, where that is not the library of the module as a whole."""
+    """The remedy uses this library's wording, where that is not the library of the module as a whole.
+
+    `diagnose` fills it in for the others.
+    """
     cause: str = ""
     """`diagnose` fills in the cause's id."""
 

@@ -12,7 +12,7 @@ from hloscope.analysis.explanation import Explanation
 from hloscope.analysis.fit import fits_budget, is_within_error
 from hloscope.fixes.search import Candidate, Change, Outcome, Problem
 from hloscope.frameworks.base import TENSORFLOW
-from hloscope.frameworks.libraries import KERAS, library_of
+from hloscope.frameworks.libraries import KERAS, KERAS_2, library_of
 from hloscope.model.devices import Device
 from hloscope.model.hlo import Source
 from hloscope.model.roles import Role
@@ -162,7 +162,8 @@ def _batch_that_fits(explanation: Explanation, budget_bytes: int) -> Iterator[st
 
 
 def _accumulation(explanation: Explanation, batch: int, fitting: int) -> str:
-    if explanation.framework.name != TENSORFLOW and library_of(explanation.dump.optimised) != KERAS:
+    library = library_of(explanation.dump.optimised)
+    if library == KERAS_2 or (explanation.framework.name != TENSORFLOW and library != KERAS):
         return ""
     steps = -(-batch // fitting)
     return (

@@ -13,7 +13,7 @@ from hloscope.fixes.two_levels import TwoLevels
 from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.model.errors import HloscopeError
 from hloscope.model.targets import Target
-from hloscope.runtime.recognise import is_keras_model, subject_for
+from hloscope.runtime.recognise import is_keras2_model, is_keras_model, subject_for
 
 
 def started(
@@ -52,6 +52,10 @@ def _drafted(task: Task, subject: Any, budget_bytes: int | None) -> tuple[Editin
 
 
 def _problem(task: Task, framework: str, before: Explanation) -> EditingProblem:
+    if is_keras2_model(task.function):
+        from hloscope.fixes.tensorflow.keras2 import Keras2Problem
+
+        return TwoLevels(Keras2Problem(task, before), before)
     if is_keras_model(task.function):
         from hloscope.fixes.keras.problem import KerasProblem
 
@@ -64,7 +68,7 @@ def _problem(task: Task, framework: str, before: Explanation) -> EditingProblem:
 
     from hloscope.fixes.tensorflow.problem import TensorFlowProblem
 
-    return TwoLevels(TensorFlowProblem(task), before)
+    return TwoLevels(TensorFlowProblem(task, before), before)
 
 
 def _check_schedule(explanation: Explanation) -> None:

@@ -87,11 +87,12 @@ def eager_line(explanation: Explanation) -> str:
         return f"Eager mode ran out of memory, after reaching {format_bytes(eager.worst_peak_bytes)} (measured)."
     if explanation.verdict is None or allocated is None:
         return _EAGER_PADS.format(figure) if explanation.unestimated_padding_bytes else f"Eager mode needs {figure}."
-    statement = (
-        _why_a_range(explanation)
-        if explanation.is_inflated
-        else f"Compiling is not to blame: eager mode needs {figure}."
-    )
+    if explanation.is_inflated:
+        statement = _why_a_range(explanation)
+    elif _graph_mode(explanation, allocated):  # XLA needs far more than graph mode, so it is not cleared
+        statement = f"Running eagerly would not help much: eager mode needs {figure}."
+    else:
+        statement = f"Compiling is not to blame: eager mode needs {figure}."
     if is_within_error(allocated - explanation.unestimated_padding_bytes, eager):
         statement += " That verdict lies within the estimate's error: `run --compare-eager` or `compare` measures it."
     return statement.strip()

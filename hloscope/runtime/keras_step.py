@@ -16,19 +16,32 @@ from hloscope.model.targets import Target
 from hloscope.runtime.argument_names import Leaf
 from hloscope.runtime.subject import FunctionSubject, Measured, Options, cannot_trace
 
+NOT_COMPILED = (
+    "The model's jit_compile is off, so `fit` does not run the program that these figures are of. Pass "
+    "jit_compile=True to model.compile."
+)
+
 
 def keras_subject(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> KerasSubject:
     if keras.backend.backend() not in (JAX, TENSORFLOW):
-        raise HloscopeError("only Keras 3 models on JAX or TensorFlow can be passed. Use `hloscope run` on the script.")
+        raise HloscopeError("only Keras models on JAX or TensorFlow can be passed. Use `hloscope run` on the script.")
+    check_built(model)
+    return KerasSubject(model, batch_of(args, kwargs), keras.backend.backend())
+
+
+def check_built(model: Any) -> None:
     # A model with a `train_step` and no `call`, such as a GAN, is never built itself.
     is_built = model.built or (model.layers and all(layer.built for layer in model.layers))
     if not is_built or getattr(model, "optimizer", None) is None:
         raise HloscopeError("the model has no training step yet. Build it, and call model.compile(optimizer, loss).")
+
+
+def batch_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
     names = ("x", "y", "sample_weight")
     data = (*args, *(kwargs[name] for name in names[len(args) :] if name in kwargs))
     if not 1 <= len(data) <= 3 or len(data) != len(args) + len(kwargs):
         raise HloscopeError("a Keras model takes one batch, as in analyze(model, x, y), and optionally sample_weight.")
-    return KerasSubject(model, data, keras.backend.backend())
+    return data
 
 
 @dataclass
@@ -125,6 +138,19 @@ class KerasSubject:
             raise cannot_trace(model, error) from error
         state = tuple([variable.value for variable in group] for group in self.state())
         return JaxSubject(jax.jit(untraced(model.train_step), donate_argnums=0), (state, self.batch), {})
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute for the block. It writes to `__dict__`, since Keras would track a value given to `setattr`."""
+    own = vars(owner)
+    earlier = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        own.pop(name, None)
+        own.update(earlier)
 
 
 def untraced(train_step: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,15 +18,14 @@ from hloscope.runtime.subject import FunctionSubject, Options
 _FRAMEWORK_OF_PACKAGE = {"jax": JAX, "jaxlib": JAX, "flax": JAX, "equinox": JAX, "tensorflow": TENSORFLOW}
 # keras.src.engine.training, tf_keras.src.engine.training, tensorflow.python.keras.engine.training
 _KERAS_2_MODELS = re.compile(r"(tf_|tensorflow\.python\.)?keras\.(src\.)?engine\.training")
-_KERAS_2 = (
-    "this is a Keras 2 model (tf_keras, or tf.keras up to TensorFlow 2.15), and only a Keras 3 model can be passed. "
-    "For its training step, use `hloscope run` on the script, or pass model.train_step with the one argument (x, y). "
-    "For its forward pass alone, pass model.call."
-)
 
 
 def subject_for(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> FunctionSubject:
     """`function` is a JAX function, a TensorFlow function or a Keras model."""
+    if is_keras2_model(function):
+        from hloscope.runtime.keras2_step import keras2_subject
+
+        return keras2_subject(function, tuple(args), kwargs)
     if is_keras_model(function):
         from hloscope.runtime.keras_step import keras_subject
 
@@ -40,11 +39,13 @@ def subject_for(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     return subjects[0] if len(subjects) == 1 else _FirstThatCompiles(subjects)
 
 
+def is_keras2_model(function: Any) -> bool:
+    return any(_KERAS_2_MODELS.fullmatch(kind.__module__) for kind in type(function).__mro__)
+
+
 def is_keras_model(function: Any) -> bool:
-    """Refuses a model of Keras 2, which would otherwise pass for the function that is its forward pass."""
-    if any(_KERAS_2_MODELS.fullmatch(kind.__module__) for kind in type(function).__mro__):
-        raise HloscopeError(_KERAS_2)
-    return isinstance(function, getattr(sys.modules.get("keras"), "Model", ()))
+    """Tells whether this is a model of Keras 3."""
+    return isinstance(function, getattr(sys.modules.get("keras"), "Model", ())) and not is_keras2_model(function)
 
 
 def _subject_in(framework: str, function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> FunctionSubject:

@@ -21,9 +21,9 @@ _BARRIER = Remedy(
         JAX: "After each term, pass the running result and the shared input through a barrier: total, x = "
         "lax.optimization_barrier((total, x)). Or lax.scan over stacked weights; in training, checkpoint its body, "
         "or it can need more.",
-        TENSORFLOW: "Accumulate in a tf.while_loop over stacked weights. In training, give it maximum_iterations and "
-        "wrap its body in tf.recompute_grad, with the weights passed as tensors. Without gradients, on TF 2.22, a "
-        f"barrier after each term works too: total, x = {advice.TF_BARRIER}(total, x).",
+        TENSORFLOW: "Accumulate in a tf.while_loop over stacked weights. Without gradients, on TF 2.22, a barrier "
+        f"after each term works too: total, x = {advice.TF_BARRIER}(total, x). {advice.TF_FIRST}In training, give the "
+        "loop maximum_iterations and wrap its body in tf.recompute_grad, with the weights passed as tensors.",
     },
     needs_barriers=True,
 )

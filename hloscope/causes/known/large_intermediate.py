@@ -50,8 +50,8 @@ _CHUNK = _chunking(
 _CHUNK_UNDER_GRAD = _chunking(
     "Compute it, up to the small result such as each row's loss, with lax.map(jax.checkpoint(f), rows, "
     f"batch_size=...) {_ASSUMED}. Without the checkpoint the gradient keeps every chunk.",
-    f"Compute it in a Python loop over chunks, each through tf.recompute_grad {_ASSUMED}. Without that the gradient "
-    f"keeps every chunk. {advice.TF_RANDOM}",
+    f"{advice.TF_FIRST}Compute it in a Python loop over chunks, each through tf.recompute_grad {_ASSUMED}. Without "
+    "that the gradient keeps every chunk.",
 )
 _IN_MICROBATCHES = "Cut that axis into microbatches, and add up their gradients in a"
 _MICROBATCH = Remedy(

@@ -21,8 +21,8 @@ _BARRIER = Remedy(
     {
         JAX: f"{_BEFORE_EACH} lax.optimization_barrier((x, state)). For gradients, use jax.checkpoint, which does that "
         "itself.",
-        TENSORFLOW: f"{_BEFORE_EACH} {advice.TF_BARRIER}(x, state). It has no gradient; in training, use "
-        f"tf.recompute_grad. {advice.TF_RANDOM}",
+        TENSORFLOW: f"{_BEFORE_EACH} {advice.TF_BARRIER}(x, state). It has no gradient, so in training take these "
+        f"steps instead. {advice.TF_FIRST}Call each computation through tf.recompute_grad.",
     },
     needs_barriers=True,
 )

@@ -27,8 +27,8 @@ _WORDS = {
     EQUINOX: "Call {blocks} as eqx.filter_checkpoint(block)(x)." + _FIT,
     HAIKU: "Call {blocks} as hk.remat(block)(x)." + _FIT,
     f"{KERAS}/{JAX}": f"{_KERAS} {advice.KERAS_SHRINK}",
-    KERAS: f"{_KERAS} {advice.KERAS_EXACT} {advice.KERAS_SHRINK}",
-    TENSORFLOW: "Call {blocks} as tf.recompute_grad({function})(...). " + advice.TF_RANDOM,
+    KERAS: f"{_KERAS} {advice.KERAS_EXACT}",
+    TENSORFLOW: advice.TF_FIRST + "Call {blocks} as tf.recompute_grad({function})(...).",
 }
 _DEFAULTS = {"blocks": "each repeated block", "function": "block", "module": "Block"}
 _CHECKPOINT = Remedy(levers.RECOMPUTE, _WORDS, needs_barriers=True, defaults=_DEFAULTS)
@@ -165,7 +165,7 @@ _MANUAL = """\
 Every layer's intermediate values wait for the backward pass. Eager mode holds them too.
 
 The finding names the block to wrap and the line that calls it. A library's modules need its own wrapper: `nn.remat`,
-`nnx.remat`, `eqx.filter_checkpoint`, `hk.remat` or, for Keras, `hloscope.recompute`.
+`nnx.remat`, `eqx.filter_checkpoint`, `hk.remat` or, for Keras 3, `hloscope.recompute`.
 
 A checkpoint around the whole model saves nothing, since its backward pass starts at once. If the layers are the body of
 a loop, the finding names that loop, and how many of its trips to move into each block.

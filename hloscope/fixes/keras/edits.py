@@ -6,7 +6,8 @@ positions, such as "model.layers[2].attention". A path is only looked up among t
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -18,13 +19,15 @@ from hloscope.fixes.plan import PlanError, PlannedEdit
 from hloscope.frameworks.base import TENSORFLOW
 
 READ_ONCE, RECOMPUTE_STEPS, RECOMPUTE = KINDS = "read_once", "recompute_steps", "recompute"
+_DEEPEST = 4
+"""Lists and dictionaries are searched for layers to this depth, since one may hold itself."""
 
 
 class Sites:
     """Translates between the edits of a plan and the layers of one model, whose step made the calls in `root`."""
 
     def __init__(self, model: Any, root: Call) -> None:
-        self.root = root
+        self.root, self._model = root, model
         self.paths = _paths(model)
         """Maps the `id` of each layer to its path."""
         self._calls: dict[str, list[Call]] = {}
@@ -55,15 +58,21 @@ class Sites:
             run = site["start"], site["start"] + len(site["calls"])
             if not 0 <= run[0] < run[1]:
                 raise edit.damaged("has a run that is empty, or starts before the first call")
-        for call in self._calls.get(site["layer"], ()):
-            if self.edit(edit.kind, call, run).site == site and (not run or call.nodes):
+        for call in self._calls_at(site["layer"]):
+            if {**self.edit(edit.kind, call, run).site, "layer": site["layer"]} == site and (not run or call.nodes):
                 return call.layer, run
         raise edit.without_site()
+
+    def _calls_at(self, path: str) -> list[Call]:
+        """A plan may reach a layer by any of its paths."""
+        if path not in self._calls and (layer := _found(self._model, "model", path)) is not None:
+            path = self.paths[id(layer)]
+        return self._calls.get(path, [])
 
     def covered(self, edit: PlannedEdit) -> list[Call]:
         """Lists the calls that an edit covers, with all those inside them, in the order of the forward pass."""
         run = self.site_of(edit)[1]
-        calls = self._calls[edit.site["layer"]]
+        calls = self._calls_at(edit.site["layer"])
         outermost = [part for call in calls for part in call.parts[slice(*run)]] if run else calls
         return [each for call in outermost for each in call.walk()]
 
@@ -112,24 +121,59 @@ def _may_skip_cell(layer: Any) -> bool:
 
 
 def _paths(model: Any) -> dict[int, str]:
-    """Searches breadth first, so that a layer that can be reached in several ways gets the shortest path."""
-    paths, queue = {id(model): "model"}, [model]
-    for layer in queue:
-        for step, part in _steps(layer):
-            if isinstance(part, keras.Layer) and id(part) not in paths:
-                paths[id(part)] = paths[id(layer)] + step
-                queue.append(part)
+    """Gives each layer the shortest of its paths by public names.
+
+    Only a layer that has none, since its owner keeps it private, is reached by the name that the owner uses.
+    """
+    paths, layers = {id(model): "model"}, [model]
+    for kinds in ((_public_steps,), (_public_steps, _private_steps), _ALL_STEPS):
+        for layer in layers:
+            for step, part in (each for steps in kinds for each in steps(layer)):
+                if id(part) not in paths:
+                    paths[id(part)] = paths[id(layer)] + step
+                    layers.append(part)
     return paths
 
 
-def _steps(layer: Any) -> Iterator[tuple[str, Any]]:
-    """Yields the ways from a layer to what it holds, with the plainest first."""
-    for name, value in vars(layer).items():
-        if not name.startswith("_"):
-            yield f".{name}", value
-            if isinstance(value, (dict, list, tuple)):
-                items = value.items() if isinstance(value, dict) else enumerate(value)
-                yield from ((f".{name}[{key!r}]", item) for key, item in items)
+def _found(layer: Any, own_path: str, path: str) -> Any | None:
+    if own_path == path:
+        return layer
+    for step, part in (each for steps in _ALL_STEPS for each in steps(layer)):
+        if f"{path}.".startswith(f"{own_path}{step}."):
+            return _found(part, own_path + step, path)
+    return None
+
+
+def _public_steps(layer: Any) -> Iterator[tuple[str, Any]]:
+    """Yields the ways from a layer to its parts. A property counts if it hands out the attribute of its own name."""
+    for name, value in list(vars(layer).items()):
+        public = name.lstrip("_")
+        if name == public:
+            yield from _layers_in(value, f".{name}")
+        elif isinstance(getattr(type(layer), public, None), property) and any(_layers_in(value, "")):
+            with contextlib.suppress(Exception):  # A property may refuse until its layer is built.
+                yield from _layers_in(getattr(layer, public), f".{public}")
     if isinstance(layer, keras.Model):
-        yield from ((f".layers[{at}]", part) for at, part in enumerate(layer.layers))
-    yield from ((f"._layers[{at}]", part) for at, part in enumerate(internals.parts_of(layer)))
+        yield from _layers_in(layer.layers, ".layers")
+
+
+def _private_steps(layer: Any) -> Iterator[tuple[str, Any]]:
+    for name, value in vars(layer).items():
+        if name.startswith("_") and name != "_layers":
+            yield from _layers_in(value, f".{name}")
+
+
+def _tracked_steps(layer: Any) -> Iterator[tuple[str, Any]]:
+    """Keras still tracks a layer that is in a set, or in no attribute any more."""
+    return _layers_in(internals.parts_of(layer), "._layers")
+
+
+_ALL_STEPS = _public_steps, _private_steps, _tracked_steps
+
+
+def _layers_in(value: Any, path: str, depth: int = _DEEPEST) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, keras.Layer):
+        yield path, value
+    elif depth and isinstance(value, (Mapping, list, tuple)):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _layers_in(item, f"{path}[{key!r}]", depth - 1)

@@ -20,6 +20,7 @@ import keras
 from hloscope.fixes.keras import internals
 from hloscope.fixes.keras.regions import backend, reading_once, recomputing
 from hloscope.model.errors import HloscopeError
+from hloscope.runtime.keras_step import replaced as replaced
 
 Run = tuple[int, int]
 """A run is a start and a stop, as in a slice, among the calls that a functional model makes."""
@@ -63,19 +64,6 @@ def replacement(hook: Hook, refuse: Refuse) -> Method:
     if graph is None:
         raise HloscopeError(f'runs are for a built functional or Sequential model, which "{hook.layer.name}" is not.')
     return graph, internals.RUN_GRAPH, _Runs(hook, graph, refuse)
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Sets an attribute for the block. It writes to `__dict__`, since Keras would track a value given to `setattr`."""
-    own = vars(owner)
-    earlier = {name: own[name]} if name in own else {}
-    own[name] = value
-    try:
-        yield
-    finally:
-        own.pop(name, None)
-        own.update(earlier)
 
 
 @contextlib.contextmanager

@@ -26,17 +26,13 @@ from hloscope.fixes.task import Task
 from hloscope.fixes.two_levels import by_level
 from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.frameworks.libraries import KERAS
-from hloscope.runtime.keras_step import keras_subject
+from hloscope.runtime.keras_step import NOT_COMPILED, keras_subject
 
 if TYPE_CHECKING:
     from hloscope.fixes.jax.problem import InnerProblem
 
 _RUNGS: tuple[dict[str, float], ...] = ({"ambition": 0.6}, {}, {"weight": 2})
 """The early layers are tried alone, then all that the estimate favours, then smaller units in case it is wrong."""
-_NOT_COMPILED = (
-    "The model's jit_compile is off, so `fit` does not run the program that these figures are of. Pass "
-    "jit_compile=True to model.compile."
-)
 
 
 class KerasProblem:
@@ -48,7 +44,7 @@ class KerasProblem:
         self._chosen: dict[Edits, tuple[Row, list[Unit]]] = {}
         """Maps each proposed set of outermost `recompute` edits to the row and the units that it was made from."""
         self.name = type(task.function).__name__
-        self.notes: list[str] = [] if task.function.jit_compile else [_NOT_COMPILED]
+        self.notes: list[str] = [] if task.function.jit_compile else [NOT_COMPILED]
 
     def proposals(self, outcome: Outcome) -> Iterator[Edits]:
         return climb(self._ladders, outcome)

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from hloscope.causes.edits import kinds_against
+from hloscope.causes.record import Suspect
 from hloscope.fixes.search import Change
 from hloscope.fixes.tensorflow.sites import Site
+from hloscope.frameworks.base import TENSORFLOW
+from hloscope.frameworks.libraries import KERAS, KERAS_2
 
 _READ = """\
-# Read before the loop, and use `weights` in its body. A Keras layer takes them through `layer.stateless_call`.
+# Read before the loop, and use `weights` in its body.
 weights = [tf.convert_to_tensor(variable) for variable in variables]
 """
 _CONDITIONAL = """\
@@ -51,10 +55,37 @@ _WORDS = {
         _READ + _GROUPS,
     ),
 }
+_READ_IN_KERAS = "hloscope.recompute(layer, runs=[])  # the layer that holds the loop only reads its weights once\n"
+_CELL = _READ_IN_KERAS + "hloscope.recompute(layer.cell)\n"
+_SLICES = """\
+@tf.recompute_grad
+def run_slice(x, *state):
+    return layer(x, initial_state=state)  # with return_sequences=True and return_state=True
 
 
-def change_for(kind: str, sites: Sequence[Site]) -> Change:
+outputs = []
+for part in tf.split(x, slices, axis=1):
+    output, *state = run_slice(part, *state)
+    outputs.append(output)
+x = tf.concat(outputs, axis=1)
+"""
+_FOR_LIBRARY = {
+    KERAS: {
+        "recompute_cond": "hloscope.recompute(layer)  # the layer that holds the conditional, or each that it calls",
+        "read_once": _READ_IN_KERAS,
+        "recompute_loop": _CELL,
+        "recompute_loop_groups": _CELL + "# Only shrink runs a layer's own loop in groups.",
+    },
+    KERAS_2: dict.fromkeys(("read_once", "recompute_loop", "recompute_loop_groups"), _SLICES),
+}
+
+
+def change_for(kind: str, sites: Sequence[Site], suspects: Sequence[Suspect] = ()) -> Change:
+    """The code is for the same library as the remedy of the first suspect that this kind of edit answers."""
     summary, code = _WORDS[kind]
+    if suspect := next((s for s in suspects if kind in kinds_against(s.cause, TENSORFLOW)), None):
+        key = suspect.remedy.key_for(TENSORFLOW, suspect.library) or ""
+        code = _FOR_LIBRARY.get(key.partition("/")[0], {}).get(kind, code)
     what = f"the {sites[0]}" if len(sites) == 1 else f"the {sites[0].kind.value}s on {len(sites)} lines"
     sources = tuple(site.source for site in sites if site.source)
     return Change(kind, summary.format(what), sources, code.rstrip(), edit_count=len(sites))

@@ -12,6 +12,7 @@ import tensorflow as tf
 from hloscope.analysis.explanation import Explanation
 from hloscope.causes.edits import kinds_against
 from hloscope.dumps.files import ModuleFiles
+from hloscope.fixes.edited import Edited
 from hloscope.fixes.ladders import Ladder, climb
 from hloscope.fixes.plan import Edits
 from hloscope.fixes.search import Candidate, Change, Outcome
@@ -35,8 +36,9 @@ _NOT_COMPILED = "This tf.function does not have jit_compile=True, and keeps its 
 class TensorFlowProblem:
     subject = TENSORFLOW
 
-    def __init__(self, task: Task) -> None:
-        self._task = task
+    def __init__(self, task: Task, before: Explanation | None = None) -> None:
+        """`before` is needed only to describe the edits in the words of its remedies."""
+        self._task, self._suspects = task, before.diagnosis.suspects if before else ()
         self.name: str = getattr(task.function, "__name__", type(task.function).__name__)
         self.notes: list[str] = [] if options_of(task.function)["jit_compile"] else [_NOT_COMPILED]
 
@@ -48,9 +50,9 @@ class TensorFlowProblem:
 
     def describe(self, edits: Edits) -> list[Change]:
         alike = groupby(edits, key=lambda edit: edit.kind)
-        return [change_for(kind, list(map(self._sites.site_of, batch))) for kind, batch in alike]
+        return [change_for(kind, list(map(self._sites.site_of, batch)), self._suspects) for kind, batch in alike]
 
-    def edited(self, edits: Edits) -> EditedFunction:
+    def edited(self, edits: Edits) -> Edited:
         traced, planned = by_level(edits)
         return EditedFunction(self._task.function, self._sites.levels(traced) if traced else {}, planned)
 

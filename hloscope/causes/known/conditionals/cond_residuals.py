@@ -11,9 +11,8 @@ from hloscope.causes.evidence import Evidence, inventory
 from hloscope.causes.parts import CHUNKS
 from hloscope.causes.record import Cause, Remedy, Suspect
 from hloscope.causes.stacked_residuals import Stacked, checkpointed, stacked_residuals
-from hloscope.frameworks.base import JAX, TENSORFLOW, Kind
+from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.frameworks.libraries import EQUINOX, KERAS, LINEN, NNX
-from hloscope.frameworks.updates import is_batch_norm
 from hloscope.memory.flow import Buffer, descent, leaves, lineage
 from hloscope.memory.replay import release, saving, shrink
 from hloscope.memory.schedule import Region
@@ -36,8 +35,8 @@ _IN_JAX = {
     EQUINOX: "lax.cond(pred, lambda x: eqx.filter_checkpoint(heavy)(x), light, x), and likewise in lax.switch",
 }
 _IN_KERAS = (
-    "Pass each layer that holds such a conditional to hloscope.recompute(layer), once, before `fit`. The backward pass "
-    "then recomputes these values, for one layer at a time."
+    "Pass each layer that holds such a conditional, or else each that its branches call, to hloscope.recompute(layer), "
+    "once, before training. The backward pass then recomputes these values, for one layer at a time."
 )
 _TF_IN_LOOP = " In a tf.while_loop it fails on variables too, so pass the weights in as tensors."
 _SPLIT = (
@@ -47,9 +46,9 @@ _SPLIT = (
 _CHECKPOINT = Remedy(
     levers.RECOMPUTE,
     {key: _EVERY_BRANCH.format(form) for key, form in _IN_JAX.items()}
-    | {TENSORFLOW: _TF_AROUND + "{in_loop}{warning} " + advice.TF_RANDOM}
+    | {TENSORFLOW: advice.TF_FIRST + _TF_AROUND + "{in_loop}"}
     | {f"{KERAS}/{JAX}": _IN_KERAS, KERAS: f"{_IN_KERAS} {advice.KERAS_EXACT}"},
-    defaults={"in_loop": "", "warning": ""},
+    defaults={"in_loop": ""},
 )
 _SPLIT_BATCH = Remedy(
     levers.CHUNK,
@@ -153,8 +152,7 @@ def _suspect(evidence: Evidence, group: Group, recomputed: list[Buffer]) -> Susp
     if _SPLIT_IS_BETTER * saving(timeline, edit) < saving(timeline, in_parts):
         buffers, edit, remedy = buffers + recomputed, in_parts, _SPLIT_BATCH
     conditionals = largest_first(evidence, group)
-    lines, details = evidence.lines_of(conditionals), _warning(evidence, conditionals)
-    return Suspect(buffers, conditionals, describe, remedy, lambda: edit, lines, details=details)
+    return Suspect(buffers, conditionals, describe, remedy, lambda: edit, evidence.lines_of(conditionals))
 
 
 def _suspect_in_loops(evidence: Evidence, loops: list[Stacked], buffers: list[Buffer]) -> Suspect:
@@ -169,7 +167,7 @@ def _suspect_in_loops(evidence: Evidence, loops: list[Stacked], buffers: list[Bu
         _CHECKPOINT,
         lambda: [span for stacked in loops for span in checkpointed(evidence, stacked)],
         evidence.lines_of([*conditionals, *(stacked.loop for stacked in loops)]),
-        details={"in_loop": _TF_IN_LOOP, **_warning(evidence, conditionals)},
+        details={"in_loop": _TF_IN_LOOP},
     )
 
 
@@ -207,23 +205,12 @@ def _backward_reads(evidence: Evidence, conditional: Instruction, buffer: Buffer
     return [step for step in later if evidence.flow.after_forward[step] or not conditional.op_name]
 
 
-def _warning(evidence: Evidence, conditionals: list[Instruction]) -> dict[str, str]:
-    """Warns of what the branches do that must not be done twice."""
-    ops = [op for conditional in conditionals for op in evidence.ops_inside(conditional)]
-    hazards = []
-    if any(op.opcode.startswith("rng") or evidence.framework.kind(op.op_name) is Kind.RANDOM for op in ops):
-        hazards.append("draws random numbers")
-    if any(is_batch_norm(op.op_name) for op in ops):
-        hazards.append("has BatchNormalization")
-    return {"warning": f" WARNING: this code {' and '.join(hazards)}."} if hazards else {}
-
-
 _MANUAL = """\
 Training through a conditional needs the memory of its heaviest branch for every conditional at once, even when no
 heavy branch runs. The branches must return the same shapes, so a light one fills the heavy one's residuals with zeros.
 With several heavy branches, checkpoint them all: checkpointing only one can need more than none.
 Inside a loop, every trip's residuals are stacked, and the remedy is the same. Around a module, use its library's
-checkpoint: `nn.remat`, `nnx.remat` or `eqx.filter_checkpoint`. In Keras, pass the layer that holds the conditional to
+checkpoint: `nn.remat`, `nnx.remat` or `eqx.filter_checkpoint`. In Keras 3, pass the layer that holds the conditional to
 `hloscope.recompute`.
 
 ```python

@@ -12,7 +12,7 @@ from hloscope.causes.evidence import Evidence, inventory
 from hloscope.causes.record import ANY, Cause, Listing, LogRule, Remedy, Suspect
 from hloscope.causes.stacks import EarlyStacks, carry_bytes, holders, residuals, slots
 from hloscope.frameworks.base import JAX, TENSORFLOW
-from hloscope.frameworks.libraries import DIFFRAX, EQUINOX, KERAS, LINEN, NNX
+from hloscope.frameworks.libraries import DIFFRAX, EQUINOX, KERAS, KERAS_2, LINEN, NNX
 from hloscope.frameworks.loop_names import class_in_body, is_cell, is_keras_rnn, library_that_made, runs_a_keras_cell
 from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import shrink
@@ -22,6 +22,7 @@ from hloscope.model.log import LogBuffer
 from hloscope.model.units import counted
 
 _ONLY_INPUT = " Only each trip's input is then stacked."
+_BOUND = " The stacks have room for maximum_iterations trips, so set it no higher than you need."
 _CHECKPOINT = Remedy(
     levers.RECOMPUTE,
     {
@@ -30,8 +31,10 @@ _CHECKPOINT = Remedy(
         LINEN: "Checkpoint the body: nn.scan(nn.remat({block}, prevent_cse=False), ...)." + _ONLY_INPUT,
         NNX: "Checkpoint the body: nnx.scan(nnx.remat(body), ...), or put @nnx.remat below @nnx.scan." + _ONLY_INPUT,
         EQUINOX: "Checkpoint the body: lax.scan(eqx.filter_checkpoint(body), ...)." + _ONLY_INPUT,
-        TENSORFLOW: "Lower maximum_iterations to the trips that you need. Or wrap the body in tf.recompute_grad, with "
-        "the weights passed in as tensors: it fails if the body reads a variable. " + advice.TF_RANDOM,
+        TENSORFLOW: advice.TF_FIRST
+        + "Read the variables before the loop, and wrap the body in tf.recompute_grad with those tensors as arguments."
+        + _ONLY_INPUT
+        + _BOUND,
     },
     defaults={"block": "Block"},
 )
@@ -48,6 +51,7 @@ _CHECKPOINT_CELL = Remedy(
         "before `fit`. A GRU also needs use_cudnn=False, or it does not call its cell." + _ONLY_INPUT,
         KERAS: "Checkpoint the cell: call hloscope.recompute(layer.cell) for the recurrent layer, once, before `fit`, "
         "and hloscope.recompute(layer, runs=[]), so that its weights are read before the loop." + _ONLY_INPUT,
+        KERAS_2: advice.KERAS_2_SLICES,
     },
     defaults={"block": "LSTMCell"},
 )
@@ -62,8 +66,10 @@ _NEST = Remedy(
         LINEN: _LITTLE + "and an inner nn.scan of about the square root of the trips each, and nn.remat the module "
         "that holds the inner one.",
         NNX: _LITTLE + "and an inner nnx.scan of about the square root of the trips each, and nnx.remat the inner one.",
-        TENSORFLOW: "Lower maximum_iterations to the trips that you need. Little but each trip's input is stacked, so "
-        "tf.recompute_grad on the body cannot help.",
+        TENSORFLOW: advice.TF_FIRST
+        + _LITTLE
+        + "and an inner tf.while_loop of about the square root of the trips each, and wrap the inner one in "
+        "tf.recompute_grad, with the weights passed as tensors." + _BOUND,
     },
 )
 _FEWER_CHECKPOINTS = Remedy(
@@ -221,10 +227,11 @@ A library's loop takes the library's own checkpoint, and the finding names the b
 | `nnx.scan`, `nnx.RNN` | `nnx.remat` around the body, or `jax.checkpoint` inside the cell's `__call__` |
 | `lax.scan` over Equinox modules | `eqx.filter_checkpoint(body)` |
 | `diffeqsolve` | `RecursiveCheckpointAdjoint(checkpoints=n)`. The saving assumes log₂ of the present number |
-| A Keras RNN | `hloscope.recompute(layer.cell)`; on JAX, a GRU also needs `use_cudnn=False` |
+| A Keras 3 RNN | `hloscope.recompute(layer.cell)`; on JAX, a GRU also needs `use_cudnn=False` |
+| A Keras 2 RNN | `tf.recompute_grad` around the layer's call on each of a few slices of the sequence |
 
-TensorFlow sizes the stacks by `maximum_iterations`, however few trips run. Lower it, or wrap the body in
-`tf.recompute_grad` with the weights passed as tensors.
+TensorFlow sizes the stacks by `maximum_iterations`, however few trips run. Wrap the body in `tf.recompute_grad` with
+the weights passed as tensors, and set the bound no higher than you need.
 
 ```python
 # TensorFlow

@@ -10,7 +10,7 @@ from hloscope.causes.evidence import Evidence, inventory
 from hloscope.causes.record import Cause, Remedy, Suspect
 from hloscope.causes.stacks import holders, later_forms, later_readers, stacks_of, starts_empty
 from hloscope.frameworks.base import JAX, TENSORFLOW
-from hloscope.frameworks.libraries import DIFFRAX, KERAS
+from hloscope.frameworks.libraries import DIFFRAX, KERAS, KERAS_2
 from hloscope.frameworks.loop_names import library_that_made
 from hloscope.memory.flow import Buffer
 from hloscope.memory.replay import shrink
@@ -18,6 +18,7 @@ from hloscope.memory.spans import Span
 from hloscope.model.hlo import Instruction
 
 _ASSUMED = " The saving assumes that only one trip's value is kept."
+_LAST_STEP = "Pass return_sequences=False to the recurrent layer, if the last step is all you need." + _ASSUMED
 _KEEP_FEWER = Remedy(
     levers.LeverKind("keep_fewer", adds_no_time=True, changes_results=True),
     {
@@ -27,7 +28,8 @@ _KEEP_FEWER = Remedy(
         "SaveAt(fn=...)." + _ASSUMED,
         TENSORFLOW: "Keep the last value, or a running sum or maximum, as a loop variable instead of a TensorArray. "
         "If you need a history, write only every n-th value, or a smaller type." + _ASSUMED,
-        KERAS: "Pass return_sequences=False to the recurrent layer, if the last step is all you need." + _ASSUMED,
+        KERAS: _LAST_STEP,
+        KERAS_2: _LAST_STEP,
     },
     is_beyond_shrink=True,
 )
@@ -37,7 +39,7 @@ _REDUCE_INSIDE = Remedy(
         JAX: "Keep the running sum or maximum in the carry of a lax.scan, and return None as the body's second "
         "result.{inputs}",
         TENSORFLOW: "Keep the running sum or maximum as a loop variable instead of a TensorArray.{inputs}",
-        **{library: _KEEP_FEWER.words[library] for library in (DIFFRAX, KERAS)},
+        **{library: _KEEP_FEWER.words[library] for library in (DIFFRAX, KERAS, KERAS_2)},
     },
     defaults={"inputs": ""},
 )

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from hloscope.causes import levers
+from hloscope.causes import advice, levers
 from hloscope.causes.constructs import Group, buffers_of, largest_first
 from hloscope.causes.evidence import Evidence, inventory
 from hloscope.causes.record import Cause, Remedy, Suspect
 from hloscope.causes.stacks import holders, residuals, slots
 from hloscope.frameworks.base import JAX, TENSORFLOW
-from hloscope.frameworks.libraries import KERAS
+from hloscope.frameworks.libraries import KERAS, KERAS_2
 from hloscope.frameworks.loop_names import runs_a_keras_cell
 from hloscope.memory.flow import Buffer, leaves
 from hloscope.memory.replay import shrink
@@ -28,6 +29,7 @@ _READ_ONCE = Remedy(
     },
     defaults={"layers": "each recurrent layer"},
 )
+_IN_CELL = replace(_READ_ONCE, words={**_READ_ONCE.words, KERAS_2: advice.KERAS_2_SLICES})
 
 
 def _detect(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
@@ -46,6 +48,7 @@ def _detect(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
 def _suspect(evidence: Evidence, group: Group, trips: dict[str, int]) -> Suspect:
     loops = largest_first(evidence, group)
     layers = dict.fromkeys(f'"{path[-1]}"' for loop in loops if (path := evidence.framework.layers(loop.op_name)))
+    has_cell = runs_a_keras_cell(evidence.ops_inside(loops[0]))
     subject = "A loop stacks" if len(loops) == 1 else f"{counted(len(loops), 'loop')} stack"
     return Suspect(
         buffers_of(group),
@@ -54,11 +57,11 @@ def _suspect(evidence: Evidence, group: Group, trips: dict[str, int]) -> Suspect
             f"{subject} up to {max(trips.values()):,} copies of weights, or of other values that are the same on "
             f"every trip, for the backward pass ({inventory(held)})."
         ),
-        _READ_ONCE,
+        _IN_CELL if has_cell else _READ_ONCE,
         lambda: [span for loop, held in group for span in shrink(evidence.timeline, held, 1 / trips[loop.name])],
         evidence.lines_of(loops),
         details={"layers": " and ".join(layers)} if layers else {},
-        library=KERAS if runs_a_keras_cell(evidence.ops_inside(loops[0])) else None,
+        library=KERAS if has_cell else None,
     )
 
 
