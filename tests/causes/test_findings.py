@@ -56,7 +56,7 @@ def test_tensorflow_own_files_are_never_a_source(cli):
     assert "ops.py" not in shown.out + cli("explain", SAMPLES / "tf_cond_residuals", "--json").out
     assert "XlaMustCompile" not in shown.out
     assert "at cond" in shown.out
-    assert "tf.recompute_grad" in shown.flat and "corrupts the gradients" in shown.flat
+    assert "Remedy: Put tf.recompute_grad" in shown.flat
 
 
 def test_cause_is_found_without_metadata(copy_of):

@@ -74,6 +74,15 @@ def test_graph_mode_is_named_only_where_it_needs_far_less(graph_mib, said):
     assert ("Graph mode needs only" in verdicts.headline(measured)) is said
 
 
+@pytest.mark.parametrize(("share", "is_cleared"), [(0.3, False), (0.9, True)])
+def test_compiling_is_not_cleared_where_graph_mode_is_the_remedy(share, is_cleared):
+    explanation = explanation_of("gpu_healthy")
+    measured = dataclasses.replace(explanation, graph_mode_bytes=int(share * explanation.allocated_bytes))
+    assert measured.verdict == "not_inflated"
+    assert ("not to blame" in verdicts.eager_line(measured)) is is_cleared
+    assert ("leaving out jit_compile" in verdicts.headline(measured)) is not is_cleared
+
+
 @pytest.mark.parametrize("name", ["jax0.4_scan_residuals", "tpu_scan_residuals"])
 def test_a_scans_residuals_count_once_however_jax_names_its_loop(name):
     """Older versions mark only the loop's body as forward or backward, or nothing. A GPU measured 3,396 MiB."""

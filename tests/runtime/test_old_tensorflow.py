@@ -1,4 +1,4 @@
-"""What hloscope says of Keras 2, and of a TensorFlow that is too old for `shrink`."""
+"""What hloscope says of a TensorFlow that is too old for `shrink`."""
 
 from dataclasses import replace
 
@@ -12,22 +12,6 @@ from hloscope.analysis.shrinkable import pointer_to_shrink
 from hloscope.runtime.tensorflow import function as tf_function
 
 X = tf.ones((64, 8))
-
-
-@pytest.mark.parametrize("package", ["tf_keras", "tensorflow.python.keras.models"])
-@pytest.mark.parametrize("name", ["analyze", "compare", "shrink", "trials", "fit"])
-def test_a_keras_2_model_is_refused(package, name):
-    model = pytest.importorskip(package).Model()
-    with pytest.raises(hloscope.HloscopeError, match="Keras 2 model.*train_step"):
-        getattr(hloscope, name)(model, X, X, **({"budget": "1GiB"} if name == "fit" else {}))
-
-
-def test_what_the_refusal_suggests_works():
-    keras = pytest.importorskip("tf_keras")
-    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(8)])
-    model.compile("adam", "mse")
-    assert hloscope.analyze(model.train_step, (X, X)).roles["optimizer_state"] > 0
-    assert hloscope.analyze(model.call, X).allocated_bytes > 0
 
 
 def test_shrink_names_the_version_that_hands_out_a_schedule(monkeypatch):

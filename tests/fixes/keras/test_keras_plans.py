@@ -13,6 +13,7 @@ from samples import ROOT
 from training import run_examples
 
 import hloscope
+from hloscope.fixes.keras.edits import _found, _paths
 from hloscope.fixes.keras.problem import KerasProblem
 from hloscope.fixes.plan import Plan, PlanError, PlannedEdit, read_plans
 from hloscope.fixes.starting import started
@@ -68,6 +69,30 @@ def test_the_stored_plan_is_applied_without_a_search_and_a_new_process_gets_the_
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
     assert done.stdout.split() == [b"%d" % shrunk.after.allocated_bytes], done.stderr
+
+
+class Holder(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.grid, self._shown, self._hidden = [{"a": [layers.ReLU()]}], layers.ReLU(), layers.ReLU()
+
+    @property
+    def shown(self):
+        return self._shown
+
+    def call(self, x):
+        return self._hidden(self._shown(self.grid[0]["a"][0](x)))
+
+
+def test_a_layer_is_named_by_public_names_where_it_has_any_and_found_by_every_path():
+    model = keras.Sequential([keras.Input((4,)), holder := Holder()])
+    paths = _paths(model)
+    wanted = {"grid[0]['a'][0]": holder.grid[0]["a"][0], "shown": holder.shown, "_hidden": holder._hidden}
+    for path, layer in wanted.items():
+        assert paths[id(layer)] == f"model.layers[0].{path}"
+        by_position = f"model.layers[0]._layers[{holder._layers.index(layer)}]"
+        assert _found(model, "model", by_position) is _found(model, "model", paths[id(layer)]) is layer
+    assert _found(model, "model", "model.layers[0].show") is None
 
 
 def whole(path, name, kind="recompute", **parameters):
