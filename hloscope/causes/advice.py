@@ -2,9 +2,9 @@
 
 TF_FIRST = "{first}"
 """This field comes before each mention of tf.recompute_grad. It takes what the code needs before it may run twice."""
-KERAS_2_SLICES = (
-    TF_FIRST + "Call the recurrent layer on a few slices of the sequence in turn, each through tf.recompute_grad, and "
-    "hand its state on with return_state=True and initial_state."
+KERAS_2_LOOP = (
+    "A recurrent layer of Keras 2 makes its own loop, so let hloscope.shrink edit it: that reads the weights once and "
+    "recomputes each time step. On a CPU it takes TensorFlow 2.17 or newer."
 )
 KERAS_EXACT = "Unlike keras.remat, it leaves Dropout's masks and BatchNormalization's statistics as they are."
 KERAS_SHRINK = "hloscope.shrink(model, x, y) chooses the layers by compiling, and gives the lines to keep."

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _FOR_LOOPS = ("read_once", "recompute_steps", "recompute_loop", "recompute_loop_groups")
 """The planner builds on these edits, since a compiled loop's stacks are hard to see. It replaces the others."""
-_KEEP_THE_PLAN = (
+KEEP_THE_PLAN = (
     "# No short code makes this edit. Keep it as a plan, which shrink(..., plan=) and `hloscope run --plan` take:\n"
     'shrunk.plan.save("plan.json")'
 )
@@ -113,7 +113,7 @@ class TwoLevels:
         changes = list(self._traced.describe(first)) if first else []
         if second:
             with (program := self._program(first)).working():
-                changes += (replace(change, code=_KEEP_THE_PLAN) for change in program.describe(second))
+                changes += (replace(change, code=KEEP_THE_PLAN) for change in program.describe(second))
         return changes
 
     def edited(self, edits: Edits) -> Edited:

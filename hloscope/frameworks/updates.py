@@ -27,6 +27,7 @@ _KERAS_JAX_UPDATE = re.compile(r"/keras/src/backend/jax/optimizer\.py:.*_backend
 # Keras scales the loss outside any name scope, and accumulates inside the optimizer's: cond, but adam/cond.
 _TF_CONDITIONAL = re.compile(r"(?:StatefulPartitionedCall/)?(?P<scope>[^/]+/)??cond(?:_\d+)?(?:/|$)")
 _BATCH_NORM = re.compile(r"batch_?norm", re.IGNORECASE)
+_LAYER_NORM = re.compile(r"layer_?norm", re.IGNORECASE)
 
 
 def ops_by_option(module: Module, framework: Framework, ops: list[Instruction]) -> dict[UpdateOption, set[str]]:
@@ -53,7 +54,8 @@ def may_have_options(module: Module, framework: Framework) -> bool:
 
 
 def is_batch_norm(op_name: str) -> bool:
-    return bool(_BATCH_NORM.search(op_name))
+    """Keras 2's LayerNormalization is built on the same ops, but has no statistics."""
+    return bool(_BATCH_NORM.search(op_name)) and not _LAYER_NORM.search(op_name)
 
 
 def _place(frame: Frame) -> str:

@@ -5,7 +5,7 @@ Keras 2 is `tf_keras`, or `tf.keras` up to TensorFlow 2.15.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -14,12 +14,10 @@ from hloscope.runtime.keras_step import batch_of, check_built
 from hloscope.runtime.tensorflow.function import TensorFlowSubject
 
 
-def keras2_subject(
-    model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], train_step: Callable[..., Any] | None = None
-) -> TensorFlowSubject:
-    """`train_step` stands in for the model's present one. Tracing builds an optimizer, so an unbuilt one has a twin."""
+def keras2_subject(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> TensorFlowSubject:
+    """Tracing builds an optimizer, so an unbuilt one has a twin."""
     check_built(model)
-    batch, step = batch_of(args, kwargs), train_step or model.train_step
+    batch = batch_of(args, kwargs)
     own = {name: each for name, each in vars(model).items() if _is_unbuilt_optimizer(each)}
     twins = {id(each): type(each).from_config(each.get_config()) for each in own.values()}
     swapped = {name: twins[id(each)] for name, each in own.items()}
@@ -27,7 +25,7 @@ def keras2_subject(
     def train(*data: Any) -> Any:
         vars(model).update(swapped)
         try:
-            return step(data if len(data) > 1 else data[0])
+            return model.train_step(data if len(data) > 1 else data[0])
         finally:
             vars(model).update(own)
 

@@ -8,6 +8,7 @@ from hloscope.causes.edits import kinds_against
 from hloscope.causes.record import Suspect
 from hloscope.fixes.search import Change
 from hloscope.fixes.tensorflow.sites import Site
+from hloscope.fixes.two_levels import KEEP_THE_PLAN
 from hloscope.frameworks.base import TENSORFLOW
 from hloscope.frameworks.libraries import KERAS, KERAS_2
 
@@ -57,18 +58,6 @@ _WORDS = {
 }
 _READ_IN_KERAS = "hloscope.recompute(layer, runs=[])  # the layer that holds the loop only reads its weights once\n"
 _CELL = _READ_IN_KERAS + "hloscope.recompute(layer.cell)\n"
-_SLICES = """\
-@tf.recompute_grad
-def run_slice(x, *state):
-    return layer(x, initial_state=state)  # with return_sequences=True and return_state=True
-
-
-outputs = []
-for part in tf.split(x, slices, axis=1):
-    output, *state = run_slice(part, *state)
-    outputs.append(output)
-x = tf.concat(outputs, axis=1)
-"""
 _FOR_LIBRARY = {
     KERAS: {
         "recompute_cond": "hloscope.recompute(layer)  # the layer that holds the conditional, or each that it calls",
@@ -76,7 +65,7 @@ _FOR_LIBRARY = {
         "recompute_loop": _CELL,
         "recompute_loop_groups": _CELL + "# Only shrink runs a layer's own loop in groups.",
     },
-    KERAS_2: dict.fromkeys(("read_once", "recompute_loop", "recompute_loop_groups"), _SLICES),
+    KERAS_2: dict.fromkeys(("read_once", "recompute_loop", "recompute_loop_groups"), KEEP_THE_PLAN),
 }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterator
@@ -25,10 +26,17 @@ _TWINS = {
 }
 
 
+@functools.cache
+def _zeros() -> Any:
+    """Seeds start from a variable. From a constant, TensorFlow would fold away ops that a plan's edits may name."""
+    return tf.Variable([0, 0], dtype=tf.int64, trainable=False, name="hloscope_seed")
+
+
 @contextlib.contextmanager
 def fixed_draws() -> Iterator[None]:
     """The nth random op that this thread traces in the block draws from the seed n."""
     thread, numbers = threading.current_thread(), itertools.count()
+    zeros = _zeros()
 
     def replacing(twin: Any, names: tuple[str, ...]) -> Callable[[Any], Any]:
         def wrap(original: Any) -> Any:
@@ -36,7 +44,11 @@ def fixed_draws() -> Iterator[None]:
                 if threading.current_thread() is not thread:
                     return original(*args, **kwargs)
                 given = {name: value for name, value in kwargs.items() if name not in ("seed", "seed2")}
-                return twin(**dict(zip(names, args, strict=False)), **given, seed=[0, next(numbers)])
+                return twin(
+                    **dict(zip(names, args, strict=False)),
+                    **given,
+                    seed=tf.cast(zeros, tf.int32) + tf.constant([0, next(numbers)]),
+                )
 
             return draw
 

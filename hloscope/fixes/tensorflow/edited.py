@@ -45,10 +45,10 @@ def options_of(function: Any) -> dict[str, Any]:
 
 
 class EditedFunction(Edited):
-    def __init__(self, original: Any, levels: Levels, planned: Edits = ()) -> None:
-        """`planned` are the edits of the compiled form."""
+    def __init__(self, original: Any, levels: Levels, planned: Edits = (), stand_in: Any = None) -> None:
+        """`planned` are the edits of the compiled form. `stand_in` is edited in place of an original that it equals."""
         self._original = original
-        self.function, self.jit_options = rewritten(original, levels), options_of(original)
+        self.function, self.jit_options = rewritten(stand_in or original, levels), options_of(original)
         if planned:
             from hloscope.fixes.tensorflow.compiled import through_compiled_form
 

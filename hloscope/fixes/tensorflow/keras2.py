@@ -15,6 +15,7 @@ from hloscope.fixes.plan import Edits
 from hloscope.fixes.task import Task
 from hloscope.fixes.tensorflow import internals, retracing
 from hloscope.fixes.tensorflow.edited import EditedFunction
+from hloscope.fixes.tensorflow.keras2_rows import with_fixed_sizes
 from hloscope.fixes.tensorflow.problem import TensorFlowProblem
 from hloscope.fixes.tensorflow.sites import Levels
 from hloscope.fixes.two_levels import by_level
@@ -45,7 +46,8 @@ class Keras2Problem(TensorFlowProblem):
     def program_problem(self, edits: Edits, before: Explanation) -> InnerProblem:
         if not is_compiled(self._model):
             raise HloscopeError("the model's jit_compile is off")
-        return super().program_problem(edits, before)
+        step = _for_the_planner(self._model, self._task.function)
+        return TensorFlowProblem(replace(self._task, function=step)).program_problem(edits, before)
 
 
 class _EditedModel(Edited):
@@ -84,16 +86,25 @@ class _EditedModel(Edited):
         def train_step(data: Any) -> Any:
             if (key := model.compiled_loss) not in made:
                 made.clear()
-                plain = tf.function(lambda data: self._plain(data), jit_compile=is_jitted)
-                made[key] = EditedFunction(plain, self._levels, self._planned)
+                made[key] = self._edited(tf.function(lambda data: self._plain(data), jit_compile=is_jitted))
             return made[key].call((data,), {})
 
         internals.autograph_artifact(train_step)
         return train_step
 
     def verify(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Verification:
-        step = keras2_subject(self._model, args, kwargs, self._plain)
-        return EditedFunction(step.function, self._levels, self._planned).verify(step.args, {})
+        with replaced(self._model, "train_step", self._plain):
+            step = keras2_subject(self._model, args, kwargs)
+            step.trace()  # A trace that makes variables is repeated, and its random ops would then get other seeds.
+            return self._edited(step.function).verify(step.args, {})
+
+    def _edited(self, step: Any) -> EditedFunction:
+        traced = _for_the_planner(self._model, step) if self._planned else step
+        return EditedFunction(step, self._levels, self._planned, stand_in=traced)
+
+
+def _for_the_planner(model: Any, step: Any) -> Any:
+    return tf.function(with_fixed_sizes(model, step.python_function), jit_compile=True)
 
 
 def _leaving_xla_to_the_step(model: Any) -> Callable[..., Any]:

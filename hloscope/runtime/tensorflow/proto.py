@@ -19,11 +19,19 @@ def proto_as_text(serialised: bytes) -> tuple[str, str, str]:
 
 
 def with_optimised_module(serialised: bytes, optimised_module: Callable[[], bytes]) -> bytes:
-    """While XLA dumps, TensorFlow pairs the buffer assignment with the unoptimised module, which has no schedule."""
+    """While XLA dumps, TensorFlow pairs the buffer assignment with the unoptimised module, which has no schedule.
+
+    Up to 2.16 no module has one on a CPU. There the right one must be kept, since another compilation's names differ.
+    """
     proto = hlo_pb2.HloProto.FromString(serialised)
     if proto.hlo_module.schedule.sequences:
         return serialised
-    proto.hlo_module.ParseFromString(optimised_module())
+    other = hlo_pb2.HloModuleProto.FromString(optimised_module())
+    own = {each.id for computation in proto.hlo_module.computations for each in computation.instructions}
+    assigned = {value.defined_at.instruction_id for value in proto.buffer_assignment.logical_buffers}
+    if not other.schedule.sequences and own >= assigned:
+        return serialised
+    proto.hlo_module.CopyFrom(other)
     return bytes(proto.SerializeToString())
 
 

@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 
 import hloscope
-from hloscope.fixes.tensorflow.changes import change_for
-from hloscope.fixes.tensorflow.sites import Kind, Site
+from hloscope.fixes.tensorflow import compiled
+from hloscope.fixes.tensorflow.keras2_rows import with_fixed_sizes
 
 keras = pytest.importorskip("tf_keras")
 layers = keras.layers
@@ -43,23 +43,24 @@ def test_recompute_sends_a_keras_2_layer_to_shrink():
 
 @pytest.mark.parametrize("family", [keras.optimizers, keras.optimizers.legacy])
 def test_the_training_step_is_analysed_and_the_optimizer_stays_unbuilt(family):
-    model = built(layers.Dropout(0.5), optimizer=family.Adam())
+    model = built(layers.Dropout(0.5), layers.LayerNormalization(), optimizer=family.Adam())
     optimizer, analysis = model.optimizer, hloscope.analyze(model, *BATCH)
     assert analysis.roles["optimizer_state"] >= 2 * 4 * model.count_params()
     assert model.optimizer is optimizer and len(optimizer.variables()) <= 1
     assert analysis.findings and not any("hloscope.recompute" in finding.remedy for finding in analysis.findings)
+    assert "stateless_dropout" in analysis.findings[0].remedy and "BatchNorm" not in analysis.findings[0].remedy
     assert "hloscope.shrink(model, x, y)" in " ".join(str(analysis).split())
 
 
-def test_fit_trains_the_same_weights_with_the_edits_and_the_model_is_put_back():
+def test_fit_trains_the_same_weights_with_the_edits_and_the_model_is_put_back(monkeypatch):
     model, plain = built(layers.BatchNormalization()), built(layers.BatchNormalization())
     shrunk = hloscope.shrink(model, *BATCH, budget="1MiB")
     assert shrunk.fits and shrunk.before.allocated_bytes > 2 * shrunk.after.allocated_bytes
-    assert shrunk.verify(*BATCH).difference < 1e-4
+    sizes, call = set(), compiled._Program.call
+    monkeypatch.setattr(compiled._Program, "call", lambda *args: sizes.add(args[2][0].shape[0]) or call(*args))
     with shrunk.applied():
         history = trained(model)
-        graph = model.train_tf_function._list_all_concrete_functions()[0].graph
-    assert "EagerPyFunc" in {op.type for op in graph.get_operations()}  # which calls the edited step for each size
+    assert sizes == {512, 256}  # Each size of batch has run with the edits.
     assert model.jit_compile and model.train_function is None and "train_step" not in vars(model)
     for name, values in trained(plain).items():
         assert history[name] == pytest.approx(values, rel=1e-5)
@@ -67,26 +68,30 @@ def test_fit_trains_the_same_weights_with_the_edits_and_the_model_is_put_back():
         numpy.testing.assert_allclose(found, wanted, atol=1e-5)
 
 
-def test_a_recurrent_layer_gets_one_remedy_from_both_and_it_keeps_the_gradient():
-    layer = layers.SimpleRNN(64, return_sequences=True, return_state=True, activation="gelu")
-    x, start = tf.random.stateless_normal((64, 64, 4), [0, 0]), tf.zeros((64, 64))
-    layer.build(x.shape)
+def test_verify_compares_a_step_with_stateful_dropout():
+    shrunk = hloscope.shrink(built(layers.Dense(512), layers.Dropout(0.5), layers.Dense(8)), *BATCH, budget="3MiB")
+    assert shrunk.edits and shrunk.verify(*BATCH).difference < 1e-4
 
-    def step_with(code):
-        @tf.function(jit_compile=True, autograph=False)
-        def step(x):
-            with tf.GradientTape() as tape:
-                exec(code, scope := {"tf": tf, "layer": layer, "x": x, "state": [start], "slices": 4})
-                loss = keras.losses.MeanSquaredError()(0 * scope["x"], scope["x"])
-            return tape.gradient(loss, layer.trainable_weights)
 
-        return step
+def test_a_recurrent_layer_is_sent_to_shrink_which_edits_its_loop():
+    model = keras.Sequential([keras.Input((64, 8)), layers.SimpleRNN(64, "gelu"), layers.Dense(1)])
+    model.compile("sgd", "mse", jit_compile=True)
+    x = X[:1024].reshape(16, 64, 8)
+    shrunk = hloscope.shrink(model, x, x[:, 0, :1], budget="1MiB")
+    assert shrunk.fits and "let hloscope.shrink edit it" in shrunk.before.findings[0].remedy
+    assert all("recompute" not in edit.code for edit in shrunk.edits)
 
-    plain = step_with("x = layer(x, initial_state=state)[0]")
-    before = hloscope.analyze(plain, x)
-    assert before.findings[0].remedy.startswith("Call the recurrent layer on a few slices")
-    code = change_for("recompute_loop", [Site(Kind.LOOP, None)], before._explanation.diagnosis.suspects).code
-    sliced = step_with(code)
-    assert hloscope.analyze(sliced, x).allocated_bytes < 0.75 * before.allocated_bytes
-    for found, wanted in zip(sliced(x), plain(x), strict=True):
-        numpy.testing.assert_allclose(found, wanted, atol=1e-6)
+
+@pytest.mark.parametrize("family", [keras.optimizers, keras.optimizers.legacy])
+def test_repeated_rows_are_summed_as_keras_does_in_a_program_of_fixed_sizes(family):
+    rows, found = tf.constant([[5], [2], [5], [7], [2]]), []
+    for wrap in (lambda model, step: step, with_fixed_sizes):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([layers.Embedding(8, 8, input_length=1), layers.Flatten()])
+        model.compile(family.Adam(0.1), "mse")
+        step = tf.function(wrap(model, lambda x, y, model=model: model.train_step((x, y))), jit_compile=True)
+        for start in (0, 5):
+            step(rows, X[start : start + 5])
+        found.append((model.get_weights()[0], "<=" in step.experimental_get_compiler_ir(rows, X[:5])()))
+    numpy.testing.assert_allclose(found[1][0], found[0][0], atol=1e-6)
+    assert [is_dynamic for _, is_dynamic in found] == [True, False]

@@ -51,7 +51,7 @@ _CHECKPOINT_CELL = Remedy(
         "before `fit`. A GRU also needs use_cudnn=False, or it does not call its cell." + _ONLY_INPUT,
         KERAS: "Checkpoint the cell: call hloscope.recompute(layer.cell) for the recurrent layer, once, before `fit`, "
         "and hloscope.recompute(layer, runs=[]), so that its weights are read before the loop." + _ONLY_INPUT,
-        KERAS_2: advice.KERAS_2_SLICES,
+        KERAS_2: advice.KERAS_2_LOOP,
     },
     defaults={"block": "LSTMCell"},
 )
@@ -228,7 +228,7 @@ A library's loop takes the library's own checkpoint, and the finding names the b
 | `lax.scan` over Equinox modules | `eqx.filter_checkpoint(body)` |
 | `diffeqsolve` | `RecursiveCheckpointAdjoint(checkpoints=n)`. The saving assumes log₂ of the present number |
 | A Keras 3 RNN | `hloscope.recompute(layer.cell)`; on JAX, a GRU also needs `use_cudnn=False` |
-| A Keras 2 RNN | `tf.recompute_grad` around the layer's call on each of a few slices of the sequence |
+| A Keras 2 RNN | `hloscope.shrink`, since the loop is out of your reach |
 
 TensorFlow sizes the stacks by `maximum_iterations`, however few trips run. Wrap the body in `tf.recompute_grad` with
 the weights passed as tensors, and set the bound no higher than you need.

@@ -29,7 +29,7 @@ _READ_ONCE = Remedy(
     },
     defaults={"layers": "each recurrent layer"},
 )
-_IN_CELL = replace(_READ_ONCE, words={**_READ_ONCE.words, KERAS_2: advice.KERAS_2_SLICES})
+_IN_CELL = replace(_READ_ONCE, words={**_READ_ONCE.words, KERAS_2: advice.KERAS_2_LOOP})
 
 
 def _detect(evidence: Evidence, free: list[Buffer]) -> Iterator[Suspect]:
