@@ -23,6 +23,8 @@ _PACKAGES = {
 }
 _LAYERS = re.compile(r"[/\\](?:flax[/\\]linen|nnx[/\\]nn|equinox[/\\]nn)[/\\]")
 _KERAS_STEPS = ("one_step_on_data", "multi_step_on_iterator")
+KERAS_2_STEP = "run_step"
+"""This is the name of the function that Keras 2 compiles in `fit`."""
 _KERAS_LOSS = "compile_loss/"
 # mean_squared_error/weighted_loss/Sum, and Adam/Sqrt, where Keras 3 writes adam/Sqrt
 _KERAS_2_SCOPES = re.compile(r"(?:^|/)(?:weighted_loss|Adam|AdamW|AdamWeightDecay|Adafactor|Adagrad|RMSprop)/")
@@ -50,7 +52,8 @@ def library_of(module: Module | None) -> str | None:
     function, names = function_name(module.name), {i.op_name for i in module.instructions()}
     if function in _KERAS_STEPS or any(_KERAS_LOSS in name for name in names):
         return KERAS
-    return KERAS_2 if any(map(_KERAS_2_SCOPES.search, names)) else None
+    names.update(op.op_name for i in module.instructions() for op in module.fused(i))
+    return KERAS_2 if function == KERAS_2_STEP or any(map(_KERAS_2_SCOPES.search, names)) else None
 
 
 def has_keras_dropout(ops: Iterable[Instruction]) -> bool:

@@ -14,7 +14,7 @@ from hloscope.analysis.quotes import with_quotes
 from hloscope.dumps.files import ModuleFiles
 from hloscope.dumps.read import read_dump
 from hloscope.dumps.record import eager_sides_from, module_key, read_record, record_json, save_run
-from hloscope.frameworks.base import JAX
+from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.frameworks.identify import identify
 from hloscope.frameworks.names import function_name
 from hloscope.model.record import Ending, GpuReading, Record
@@ -25,6 +25,11 @@ from hloscope.runtime.compiling import compile
 from hloscope.runtime.script.environment import pool_here
 from hloscope.runtime.subject import FunctionSubject
 from hloscope.runtime.threads import PROCESS_MODES, outside_blocks
+
+_NO_SCHEDULE = (
+    "This TensorFlow hands out no schedule in a running process. For findings and remedies, use `hloscope run` on the "
+    "script, or TensorFlow 2.17 or newer."
+)
 
 
 def explain_subject(
@@ -73,6 +78,8 @@ def _explain(choice: Choice, record: Record, leaves: Mapping[str, Leaf], *, devi
     if framework == JAX and module and module.partitions < device_count:  # plan_dump says so for TensorFlow
         note = f"This program uses {module.partitions} of {record.target}'s {device_count} devices."
         record = replace(record, notes=(*record.notes, note))
+    if framework == TENSORFLOW and dump.optimised and not dump.optimised.is_scheduled:
+        record = replace(record, notes=(*record.notes, _NO_SCHEDULE))
     versions, reading = {"python": sys.version.split()[0]}, None
     if framework:
         versions[framework] = getattr(sys.modules.get(framework), "__version__", "")

@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from hloscope.frameworks.libraries import KERAS_2_STEP
 from hloscope.runtime.keras_step import batch_of, check_built
 from hloscope.runtime.tensorflow.function import TensorFlowSubject
 
@@ -29,7 +30,7 @@ def keras2_subject(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any])
         finally:
             vars(model).update(own)
 
-    train.__name__ = "train_step"
+    train.__name__ = KERAS_2_STEP  # The remedies know Keras 2 by this name.
     return TensorFlowSubject(tf.function(train, jit_compile=is_compiled(model)), batch, {})
 
 

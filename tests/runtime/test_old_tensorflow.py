@@ -24,6 +24,7 @@ def test_shrink_names_the_version_that_hands_out_a_schedule(monkeypatch):
     monkeypatch.setattr(tf_function, "with_optimised_module", unscheduled)
     with pytest.raises(hloscope.HloscopeError, match="TensorFlow 2.17 or newer.*hloscope run"):
         hloscope.shrink(tf.sin, X)
+    assert "use `hloscope run`" in " ".join(hloscope.analyze(tf.sin, X).notes)
 
 
 def test_a_module_without_a_schedule_is_kept_with_its_own_buffers():

@@ -89,9 +89,9 @@ def test_repeated_rows_are_summed_as_keras_does_in_a_program_of_fixed_sizes(fami
         keras.utils.set_random_seed(0)
         model = keras.Sequential([layers.Embedding(8, 8, input_length=1), layers.Flatten()])
         model.compile(family.Adam(0.1), "mse")
-        step = tf.function(wrap(model, lambda x, y, model=model: model.train_step((x, y))), jit_compile=True)
+        step = tf.function(wrap(model, model.train_step), jit_compile=True)
         for start in (0, 5):
-            step(rows, X[start : start + 5])
-        found.append((model.get_weights()[0], "<=" in step.experimental_get_compiler_ir(rows, X[:5])()))
+            step((rows, X[start : start + 5]))
+        found.append((model.get_weights()[0], "<=" in step.experimental_get_compiler_ir((rows, X[:5]))()))
     numpy.testing.assert_allclose(found[1][0], found[0][0], atol=1e-6)
     assert [is_dynamic for _, is_dynamic in found] == [True, False]
