@@ -29,7 +29,7 @@ def test_shrink_names_the_version_that_hands_out_a_schedule(monkeypatch):
 
 def test_a_module_without_a_schedule_is_kept_with_its_own_buffers():
     def stage(function, name):
-        return tf.function(function, jit_compile=True).experimental_get_compiler_ir(X)(stage=name)
+        return tf.function(lambda x: function(x), jit_compile=True).experimental_get_compiler_ir(X)(stage=name)
 
     proto = hlo_pb2.HloProto.FromString(stage(tf.sin, "optimized_hlo_proto_serialized"))
     other = hlo_pb2.HloModuleProto.FromString(stage(tf.cos, "optimized_hlo_serialized"))

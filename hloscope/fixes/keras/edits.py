@@ -158,8 +158,9 @@ def _public_steps(layer: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _private_steps(layer: Any) -> Iterator[tuple[str, Any]]:
+    """TensorFlow keeps lists of its own of a layer's parts, under names that start with "_self_"."""
     for name, value in vars(layer).items():
-        if name.startswith("_") and name != "_layers":
+        if name.startswith("_") and name != "_layers" and not name.startswith("_self_"):
             yield from _layers_in(value, f".{name}")
 
 
