@@ -1,6 +1,7 @@
 """A TensorFlow finding has one remedy, which suits what its code does, and which `shrink` writes in the same way."""
 
 import keras
+import numpy
 import pytest
 import tensorflow as tf
 
@@ -20,7 +21,8 @@ class Block(keras.layers.Layer):
         return self.down(self.middle(self.up(x)))
 
 
-def analysed(make_middle, wrap=lambda block: block):
+def step_of(make_middle, wrap=lambda block: block):
+    keras.utils.set_random_seed(0)
     blocks = [Block(make_middle()) for _ in range(3)]
     for block in blocks:
         wrap(block)(X)
@@ -32,7 +34,11 @@ def analysed(make_middle, wrap=lambda block: block):
             loss = tf.reduce_mean(x**2)
         return tape.gradient(loss, [weight for block in blocks for weight in block.trainable_weights])
 
-    analysis = hloscope.analyze(tf.function(step, jit_compile=True), X, USE)
+    return tf.function(step, jit_compile=True)
+
+
+def analysed(make_middle):
+    analysis = hloscope.analyze(step_of(make_middle), X, USE)
     code = change_for("recompute_cond", [Site(Kind.CONDITIONAL, None)], analysis._explanation.diagnosis.suspects).code
     return analysis, next((each.remedy for each in analysis.findings if each.cause == "cond_residuals"), ""), code
 
@@ -60,5 +66,8 @@ def test_what_must_not_run_twice_is_dealt_with_first(make_middle, first):
 def test_keras_dropout_in_the_users_own_step_gets_recompute_from_both():
     before, remedy, code = analysed(lambda: keras.layers.Dropout(0.5))
     assert all("hloscope.recompute(layer)" in each and "recompute_grad" not in each for each in (remedy, code))
-    after = analysed(lambda: keras.layers.Dropout(0.5), hloscope.recompute)[0]
-    assert after.allocated_bytes < 0.7 * before.allocated_bytes
+    plain, edited = (step_of(lambda: keras.layers.Dropout(0.5), wrap) for wrap in (lambda x: x, hloscope.recompute))
+    assert hloscope.analyze(edited, X, USE).allocated_bytes < 0.7 * before.allocated_bytes
+    for _ in range(2):  # The second step shows that the seeds have moved on just once.
+        for found, wanted in zip(edited(X, USE), plain(X, USE), strict=True):
+            numpy.testing.assert_allclose(found, wanted, atol=1e-6)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
@@ -114,14 +114,34 @@ def recomputed(function: Callable[[], list[Any]], scope: Scope) -> list[Any] | s
     return _called(ops, tensors, variables, [_is_held(each, scope) for each in tensors])
 
 
+class _State(NamedTuple):
+    """A seed or a statistic, by its handle in the forward graph. A branch's gradient can reach it in no other way."""
+
+    handle: Any
+    dtype: Any
+    trainable: bool = False
+
+    @classmethod
+    def of(cls, variable: Any) -> _State:
+        graph = tf.compat.v1.get_default_graph()
+        return cls(graph.capture(variable.handle) if graph.building_function else variable.handle, variable.dtype)
+
+
+def _value(variable: Any) -> Any:
+    if isinstance(variable, _State):
+        return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
+    return tf.identity(variable)
+
+
 def _called(ops: TracedOps, tensors: list[Any], variables: list[Any], is_held: list[bool]) -> list[Any]:
     """Copies the ops into the step, with a gradient that copies them again, followed by their own gradient's ops.
 
     That gradient is such a call too, so a gradient penalty can differentiate it. `is_held` marks the tensors that the
     second copy may use only once the cotangents exist, which stops XLA from merging the two copies.
     """
-    count, inputs = len(tensors), [tf.identity(each) for each in (*tensors, *variables)]
-    results = [tf.stop_gradient(each) for each in ops.copied(inputs[:count])]
+    count, inputs = len(tensors), [*map(tf.identity, tensors), *map(_value, variables)]
+    variables = [each if each.trainable else _State.of(each) for each in variables]
+    results = [tf.stop_gradient(each) for each in ops.copied(inputs[:count], [v.handle for v in variables])]
     waits, name = [*is_held, *(not each.trainable for each in variables)], tf.get_current_name_scope()
     reached: set[int] = set()
 
@@ -136,7 +156,7 @@ def _called(ops: TracedOps, tensors: list[Any], variables: list[Any], is_held: l
             )
             late = [held.pop(0) if wanted else each for each, wanted in zip(inputs, waits, strict=True)]
             parts = [barred.pop(0) if _is_real(each) else each for each in parts]
-            current = [tf.identity(variable) for variable in variables]
+            current = list(map(_value, variables))
             _assign(variables, late[count:])
             found = _called(gradient, [*late[:count], *parts], variables, [*is_held, *map(_is_real, parts)])
             _assign(variables, current)
@@ -164,7 +184,7 @@ def _noting_gradient(result: Any, position: int, reached: set[int]) -> Any:
 
 def _assign(variables: Sequence[Any], values: Sequence[Any]) -> None:
     for variable, value in zip(variables, values, strict=True):
-        variable.assign(value, read_value=False)
+        tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
 
 
 def _is_real(tensor: Any) -> bool:

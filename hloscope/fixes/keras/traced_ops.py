@@ -26,10 +26,11 @@ class TracedOps:
     """The ops reach their variables through these handles."""
     outputs: Sequence[Any]
 
-    def copied(self, inputs: Sequence[Any]) -> list[Any]:
+    def copied(self, inputs: Sequence[Any], handles: Sequence[Any]) -> list[Any]:
         """Copies the ops into the graph that is being traced, and gives their outputs. No tape sees the copies."""
         tensors = {id(inside): outside for outside, inside in self.graph.captures}
         tensors.update(zip(map(id, self.inputs), inputs, strict=True))
+        tensors.update(zip(map(id, self.handles), handles, strict=True))
         copies: dict[Any, Any] = {}
         pending = list(reversed(self.ops))
         while pending:  # A loop that has been differentiated has inputs that were made after it.
