@@ -1,9 +1,10 @@
 """Sentences that the remedies of several causes share."""
 
-TF_RANDOM = (
-    "Checkpointing a random op such as Dropout silently corrupts the gradients: draw the seed outside, and use a "
-    "stateless op (tf.nn.experimental.stateless_dropout) inside. tf.recompute_grad also updates BatchNormalization's "
-    "moving statistics twice in each step. For a Keras layer, hloscope.recompute(layer) has neither fault."
+TF_FIRST = "{first}"
+"""This field comes before each mention of tf.recompute_grad. It takes what the code needs before it may run twice."""
+KERAS_2_LOOP = (
+    "A recurrent layer of Keras 2 makes its own loop, so let hloscope.shrink edit it: that reads the weights once and "
+    "recomputes each time step. On a CPU it takes TensorFlow 2.17 or newer."
 )
 KERAS_EXACT = "Unlike keras.remat, it leaves Dropout's masks and BatchNormalization's statistics as they are."
 KERAS_SHRINK = "hloscope.shrink(model, x, y) chooses the layers by compiling, and gives the lines to keep."

@@ -1,4 +1,4 @@
-"""What hloscope says of Keras 2, and of a TensorFlow that is too old for `shrink`."""
+"""What hloscope says of a TensorFlow that is too old for `shrink`."""
 
 from dataclasses import replace
 
@@ -10,24 +10,9 @@ from tensorflow.compiler.xla.service import hlo_pb2
 import hloscope
 from hloscope.analysis.shrinkable import pointer_to_shrink
 from hloscope.runtime.tensorflow import function as tf_function
+from hloscope.runtime.tensorflow.proto import with_optimised_module
 
 X = tf.ones((64, 8))
-
-
-@pytest.mark.parametrize("package", ["tf_keras", "tensorflow.python.keras.models"])
-@pytest.mark.parametrize("name", ["analyze", "compare", "shrink", "trials", "fit"])
-def test_a_keras_2_model_is_refused(package, name):
-    model = pytest.importorskip(package).Model()
-    with pytest.raises(hloscope.HloscopeError, match="Keras 2 model.*train_step"):
-        getattr(hloscope, name)(model, X, X, **({"budget": "1GiB"} if name == "fit" else {}))
-
-
-def test_what_the_refusal_suggests_works():
-    keras = pytest.importorskip("tf_keras")
-    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(8)])
-    model.compile("adam", "mse")
-    assert hloscope.analyze(model.train_step, (X, X)).roles["optimizer_state"] > 0
-    assert hloscope.analyze(model.call, X).allocated_bytes > 0
 
 
 def test_shrink_names_the_version_that_hands_out_a_schedule(monkeypatch):
@@ -39,6 +24,18 @@ def test_shrink_names_the_version_that_hands_out_a_schedule(monkeypatch):
     monkeypatch.setattr(tf_function, "with_optimised_module", unscheduled)
     with pytest.raises(hloscope.HloscopeError, match="TensorFlow 2.17 or newer.*hloscope run"):
         hloscope.shrink(tf.sin, X)
+    assert "use `hloscope run`" in " ".join(hloscope.analyze(tf.sin, X).notes)
+
+
+def test_a_module_without_a_schedule_is_kept_with_its_own_buffers():
+    def stage(function, name):
+        return tf.function(lambda x: function(x), jit_compile=True).experimental_get_compiler_ir(X)(stage=name)
+
+    proto = hlo_pb2.HloProto.FromString(stage(tf.sin, "optimized_hlo_proto_serialized"))
+    other = hlo_pb2.HloModuleProto.FromString(stage(tf.cos, "optimized_hlo_serialized"))
+    for module in (proto.hlo_module, other):
+        module.ClearField("schedule")
+    assert with_optimised_module(given := proto.SerializeToString(), other.SerializeToString) == given
 
 
 @pytest.mark.parametrize(("version", "is_recommended"), [("2.16.2", False), ("2.17.0", True), ("", True)])
