@@ -30,8 +30,7 @@ def shrunk_llama(series, budget_mib):
     import hloscope
     from hloscope.fixes.jax.problem import JaxProblem
 
-    if series != "shrink":
-        JaxProblem._kinds_left_out = ("fused_attention",)
+    JaxProblem._kinds_left_out = () if series == "shrink" else ("fused_attention",)
     step, shapes, options = production.llama(False)
     return hloscope.shrink(jax.jit(step, **options), *shapes, budget=budget_mib << 20)
 

@@ -89,7 +89,7 @@ def test_private_jax_names_are_in_one_folder_and_one_file_of_the_agent():
     package = ROOT / "hloscope"
     files = package.rglob("*.py")
     assert {file.relative_to(package).as_posix() for file in files if any(private_jax_names(file))} == {
-        *(f"runtime/jax/private/{name}.py" for name in ("arrays", "functions", "programs")),
+        *(f"runtime/jax/private/{name}.py" for name in ("arrays", "cudnn", "functions", "modules", "programs")),
         "runtime/agent/jax_private.py",
         "runtime/repro.py",  # it goes into a bundle, and runs without hloscope
     }

@@ -95,7 +95,8 @@ def line_digest(line: str) -> str:
 
 
 def plans_text(plans: Sequence[Plan]) -> str:
-    return json.dumps({"format": FORMAT, "steps": list(map(asdict, plans))}, indent=1) + "\n"
+    steps = [{key: value for key, value in asdict(plan).items() if value is not None} for plan in plans]
+    return json.dumps({"format": FORMAT, "steps": steps}, indent=1) + "\n"
 
 
 def add_plans(path: str, plans: Sequence[Plan]) -> None:

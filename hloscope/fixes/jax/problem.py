@@ -31,7 +31,6 @@ from hloscope.fixes.task import Task
 from hloscope.frameworks.base import JAX
 from hloscope.frameworks.libraries import library_of
 from hloscope.model.errors import HloscopeError
-from hloscope.runtime.jax.function import JaxSubject
 from hloscope.runtime.trials import DISABLED_PASSES, listed_in
 
 _KEEPS_BARRIERS_ON_CPU = (0, 11)
@@ -124,7 +123,7 @@ class JaxProblem(ABC):
         except HloscopeError as error:
             raise HloscopeError(_cause_of(error)) from error
 
-    def _subject_with(self, edits: Edits) -> JaxSubject:
+    def _subject_with(self, edits: Edits) -> Any:
         return self.subject_with(changing(edits), self._options(edits))
 
     def describe(self, edits: Edits) -> list[Change]:

@@ -45,6 +45,8 @@ class Option:
     """Takes the program as the earlier options leave it, and a level."""
     causes: tuple[str, ...] = field(default=(), compare=False)
     """If the finding that saves most has one of these causes, the option is tried before anything is planned."""
+    rung: int = field(default=0, compare=False)
+    """If the levels are several ladders in a row, each has this many. The strongest is then judged from the start."""
 
 
 @dataclass(frozen=True)

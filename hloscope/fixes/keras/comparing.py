@@ -46,7 +46,7 @@ class _Outcome:
 
 
 def compare(
-    subject: KerasSubject, before: AbstractContextManager[Any], after: AbstractContextManager[Any], planned: Edits
+    subject: KerasSubject, before: AbstractContextManager[Any], after: AbstractContextManager[Any], planned: Edits = ()
 ) -> Verification:
     """Runs the step inside `before`, where the model is plain, and again inside `after`, where it is edited.
 

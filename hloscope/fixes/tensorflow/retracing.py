@@ -20,7 +20,7 @@ _blocks: list[tuple[Callable[[Any], bool], weakref.WeakKeyDictionary[Any, Any]]]
 @contextlib.contextmanager
 def retraced(concerns: Callable[[Any], bool]) -> Iterator[None]:
     """In the block, the calls of a function that `concerns` accepts go to a twin. The function keeps its own traces."""
-    _blocks.append(block := (concerns, weakref.WeakKeyDictionary()))
+    _blocks.append(block := (concerns, weakref.WeakKeyDictionary[Any, Any]()))
     try:
         with _redirecting():
             yield

@@ -65,7 +65,7 @@ class ImportedModule:
         with source_info_util.user_context(_traceback_at(source), name_stack=names):
             try:
                 rule = RULES[op.name.rpartition(".")[2]]
-                results = jax.tree.leaves(rule(op, functools.partial(self._opened, outer=values), *operands))
+                results: list[Any] = jax.tree.leaves(rule(op, functools.partial(self._opened, outer=values), *operands))
                 if [(result.shape, result.dtype) for result in results] == wanted:
                     return results
             except (KeyError, NotImplementedError, TypeError, ValueError):

@@ -161,7 +161,14 @@ def _with_index_vector_last(indices: Any, position: int) -> Any:
 
 def _gather(op: Any, opened: Opener, operand: Any, indices: Any) -> Any:
     given = stablehlo.GatherDimensionNumbers(op.attributes["dimension_numbers"])
-    numbers = lax.GatherDimensionNumbers(*(tuple(getattr(given, name)) for name in lax.GatherDimensionNumbers._fields))
+    lists = (
+        given.offset_dims,
+        given.collapsed_slice_dims,
+        given.start_index_map,
+        given.operand_batching_dims,
+        given.start_indices_batching_dims,
+    )
+    numbers = lax.GatherDimensionNumbers(*map(tuple, lists))
     indices = _with_index_vector_last(indices, given.index_vector_dim)
     return lax.gather(operand, indices, numbers, integers(op, "slice_sizes"), mode="clip")  # as XLA's gather does
 

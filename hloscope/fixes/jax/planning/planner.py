@@ -142,10 +142,13 @@ class Planner:
 
     def _moves(self, draft: Draft, ratio: float, goal: Goal) -> Iterator[tuple[Option, int]]:
         for option, level in draft.levels.items():
-            yield from ((option, higher) for higher in {min(level + step, option.levels) for step in (1, 3)} - {level})
+            steps = (1, 3, option.rung)
+            yield from ((option, higher) for higher in {min(level + step, option.levels) for step in steps} - {level})
         situation = self.situation(draft, ratio, goal.explanation)
         proposed = (option for rewrite in PREDICTED for option in rewrite.propose(situation))
-        yield from ((option, option.first_level) for option in proposed if option not in draft.levels)
+        for option in (option for option in proposed if option not in draft.levels):
+            yield option, option.first_level
+            yield from [(option, option.levels)] if option.rung else ()
 
     def _excess(self, draft: Draft, aim: float) -> float:
         """Adds the bytes over the aim at the peak to their mean over the original's time."""

@@ -24,7 +24,7 @@ _SOURCE, _SINK = "forward", "backward"
 
 def repeated_ops(ops: Sequence[Op], may_drop: Container[Value], saved: Container[Value], price: int) -> list[Op]:
     """Any value outside `may_drop` is kept anyway, and so is free to read."""
-    graph = networkx.DiGraph()
+    graph: networkx.DiGraph[object] = networkx.DiGraph()
     graph.add_nodes_from((_SOURCE, _SINK))
     for op in ops:
         if own := [value for value in op.outputs if value in may_drop]:

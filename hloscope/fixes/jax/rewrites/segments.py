@@ -105,7 +105,7 @@ def _propose(situation: Situation) -> Iterator[Option]:
         return tuple(dict.fromkeys([*higher, *lower]))
 
     if count:
-        yield Option(Stage.BLOCKS, None, len(_PRICES) * count, len(_PRICES) * count, edits)
+        yield Option(Stage.BLOCKS, None, len(_PRICES) * count, count, edits, rung=count)
 
 
 def _edit(site: Mapping[str, object], price: int | None) -> PlannedEdit:
