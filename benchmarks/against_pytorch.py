@@ -19,7 +19,7 @@ from pathlib import Path
 
 CALLS = 7
 LAYERS, WIDTH, VOCABULARY, BATCH, LENGTH = 12, 1024, 65536, 8, 2048
-SHRINK_BUDGETS_MIB = {"shrink": (18_000, 9_000, 5_000), "shrink, no fused kernel": (14_500, 6_000)}
+SHRINK_BUDGETS_MIB = {"shrink": (18_000, 9_000, 5_000), "shrink, no fused kernel": (14_500,)}
 TORCH_BUDGETS = (1.0, 0.3, 0.05)
 
 
@@ -135,6 +135,7 @@ def torch_model():
 def torch_point(budget):
     """Compiles, which PyTorch does in a first step, and gives a function that measures."""
     import torch
+    import torch._functorch.config
 
     torch._functorch.config.activation_memory_budget = budget
     model, tokens = torch_model().cuda(), torch.randint(VOCABULARY, (BATCH, LENGTH), device="cuda")

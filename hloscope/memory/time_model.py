@@ -22,7 +22,7 @@ _PRODUCTS_IN_A_COMPLEX_ONE = 4
 _LAUNCH_SECONDS = 2e-6
 """Every kernel takes this long to start and to drain, beside its work."""
 # These two were fitted to the times of benchmarks/production.py on an H100. Only a GPU's chip has figures for them.
-_CYCLES_FOR_AN_OP = 350
+_CYCLES_FOR_AN_OP = 250
 """A thread runs the ops of a fusion one after another, so a long fusion is slow however few entries it has."""
 _ENTRIES_IN_A_CYCLE = 12
 """A core computes this many entries of one op. It has more lanes, but indexing and bounds checks take most of them."""
