@@ -1,4 +1,4 @@
-"""Unpacks archives, and dumps that were printed to standard output, into a private temporary folder.
+"""Unpacks archives, profiles, and dumps that were printed to standard output, into a private temporary folder.
 
 Only regular files are written, under cleaned names, so nothing lands outside that folder. It goes when Python exits.
 """
@@ -18,11 +18,22 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import IO, NamedTuple
 
-from hloscope.dumps.files import ARCHIVE_NAME, RECORD_NAME, DumpFile, could_be_renamed, read_file_name
+from hloscope.dumps.files import (
+    ARCHIVE_NAME,
+    RECORD_NAME,
+    DumpFile,
+    could_be_renamed,
+    is_profile,
+    is_renamed_proto,
+    read_file_name,
+)
+from hloscope.dumps.protos import proto_bytes, reading
 from hloscope.dumps.streams import decompressed, stream_errors
 from hloscope.dumps.text import MAX_FILE_BYTES, read_text
 from hloscope.model.errors import HloscopeError
 from hloscope.model.units import GIB, KIB, format_bytes
+from hloscope.parse.protos.module import outline_of
+from hloscope.parse.protos.profile import protos_in_profile
 
 MAX_UNPACKED_BYTES = 64 * GIB
 MAX_MEMBERS = 2_000_000
@@ -30,6 +41,7 @@ _PIECE_BYTES = 4 * KIB
 """Little is read at a time, since zipfile inflates every read of a bzip2 or LZMA member in full."""
 # *** Begin module_0000.jit_f.before_optimizations.txt ***
 _BEGIN = re.compile(r"\*\*\* Begin (\S{1,400}) \*\*\*\n")
+_LONGEST_NAME = 150  # leaves room for the id and the stage in a file name of 255 bytes
 _NO_ROOM = "a temporary copy cannot be written ({}). Make room, or set TMPDIR to another place."
 
 
@@ -103,11 +115,31 @@ def split_printed_dump(file: DumpFile) -> str | None:
     return folder
 
 
+def split_profile(file: DumpFile) -> str:
+    """Writes the modules of an *.xplane.pb into a folder, under the names that XLA gives to a dump's protos."""
+    seen: Counter[str] = Counter()
+    with temporary_folder() as folder, reading(file):
+        for proto in dict.fromkeys(protos_in_profile(proto_bytes(file))):
+            outline = outline_of(proto)
+            module = re.sub(r"[^\w.-]", "_", outline.name, flags=re.ASCII)[:_LONGEST_NAME]
+            stage = "after" if outline.is_scheduled or outline.has_assignment else "before"
+            name = f"module_{max(outline.number, 0):04}.{module}.{stage}_optimizations.hlo.pb"
+            seen[name] += 1  # a module from the compilation cache keeps the id that another process gave it
+            copy_into(folder, f"run-{seen[name]}/{name}" if seen[name] > 1 else name, [proto])
+        if not seen:
+            raise HloscopeError(
+                f"{file}: this profile holds no module. Record it with jax.profiler.trace around a compiled call, "
+                "and leave enable_hlo_proto on."
+            )
+    return folder
+
+
 def is_wanted(path: str) -> bool:
     *folders, name = _parts(path) or [""]
     if not name or "__MACOSX" in folders or path.endswith(("/", "\\")):
         return False
-    return bool(read_file_name(name)) or could_be_renamed(name) or name == RECORD_NAME
+    tests = (read_file_name, could_be_renamed, is_renamed_proto, is_profile)
+    return name == RECORD_NAME or any(test(name) for test in tests)
 
 
 @contextlib.contextmanager

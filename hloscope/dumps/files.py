@@ -12,6 +12,9 @@ RECORD_NAME = "hloscope.json"
 PRINTED_MARK = "*** Begin module_"
 """--xla_dump_to=- prints this before each file."""
 ARCHIVE_NAME = re.compile(r"\.(?:zip|tar|tgz|tbz2?|txz|tar\.\w{2,4})$", re.I)
+_COMPRESSED = r"(?: ?\(\d+\))?(?:\.(?:gz|bz2|xz|zst))?$"
+PROTO_NAME = re.compile(r"(?<![a-z])hlo(?: ?\(\d+\))?\.pb" + _COMPRESSED, re.I)
+PROFILE_NAME = re.compile(r"(?<![a-z])xplane(?: ?\(\d+\))?\.pb" + _COMPRESSED, re.I)
 
 # [1712345678.]module_0007[.jit_step].sm_9.0a_gpu_after_optimizations-buffer-assignment.txt
 _MODULE_FILE = re.compile(r"(?:(\d+)\.)?module_(\d{4,12})(\..*)?$")
@@ -20,13 +23,13 @@ _STAGE = re.compile(
     r"(-buffer-assignment|-buffer-assignment-values|-live-range)?)|(gpu_target_config|target_arguments))"
     # What a browser or a file manager adds to a copy, a second extension, and a compressor's ending.
     r"( ?\(\d+\)|[ -]+[Cc]opy(?: \d+)?)?"
-    r"(?!\.hlo\.pb)(?i:(?:\.(?:txt|pbtxt|log|hlo)(?: ?\(\d+\))?)*(?:\.(?:gz|bz2|xz|zst))?)$"
+    r"(?!\.hlo\.pbtxt)(?i:(?:\.(?:txt|pbtxt|log|hlo|pb)(?: ?\(\d+\))?)*(?:\.(?:gz|bz2|xz|zst))?)$"
 )
 _ROLES = {None: AFTER, "-buffer-assignment": ASSIGNMENT, "-buffer-assignment-values": VALUES, "-live-range": RANGES}
 # TPU compilers add their revision to the module's name.
 _TPU_REVISION = re.compile(r"\.cl_\d+$")
 _NEVER_TEXT = re.compile(
-    r"\.(?:pb|pb\.gz|ll|o|so|ptx|cubin|mlir|dot|html|pyc?|ipynb|debug_options|pbtxt|json|png|svg|pdf|csv|md|np[yz])$"
+    r"\.(?:pb|pb\.\w+|ll|o|so|ptx|cubin|mlir|dot|html|pyc?|ipynb|debug_options|pbtxt|json|png|svg|pdf|csv|md|np[yz])$"
     r"|^repro\.hlo$"  # a bundle's reproducer is not its dump
 )
 
@@ -37,6 +40,8 @@ class DumpFile(NamedTuple):
     """If `path` is an unpacked or downloaded copy, this is where the user knows the file from."""
     data: bytes | None = None
     """The content travels with the file only to a worker on another machine."""
+    part: str | None = None
+    """If the file is a proto, this is the role whose text is read from it."""
 
     def __str__(self) -> str:
         return self.shown or self.path
@@ -78,11 +83,21 @@ def read_file_name(file_name: str) -> FileName | None:
     stage = found and found[3] and _STAGE.search(found[3])
     if not found or not stage:
         return None
+    if ".pb" in stage[0].replace(".pbtxt", "") and (stage[3] or stage[4] or not PROTO_NAME.search(file_name)):
+        return None
     name, is_tpu = _TPU_REVISION.subn("", found[3][: stage.start()])
     backend = stage[2][-4:-1] if stage[2] else None
     variant = (found[1] or "") + (stage[5] or "")
     role = BEFORE if stage[1] else TARGET if stage[4] else _ROLES[stage[3]]
     return FileName(int(found[2]), name.removeprefix("."), role, "tpu" if is_tpu else backend, variant)
+
+
+def is_renamed_proto(file_name: str) -> bool:
+    return not file_name.startswith(".") and bool(PROTO_NAME.search(file_name)) and module_number(file_name) is None
+
+
+def is_profile(file_name: str) -> bool:
+    return not file_name.startswith(".") and bool(PROFILE_NAME.search(file_name))
 
 
 def could_be_renamed(file_name: str) -> bool:

@@ -7,10 +7,20 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from hloscope.dumps.containers import Allowance, measure_archive, split_printed_dump, unpack_archive
-from hloscope.dumps.files import ARCHIVE_NAME, PRINTED_MARK, DumpFile, ModuleFiles, could_be_renamed, module_number
+from hloscope.dumps.containers import Allowance, measure_archive, split_printed_dump, split_profile, unpack_archive
+from hloscope.dumps.files import (
+    ARCHIVE_NAME,
+    PRINTED_MARK,
+    DumpFile,
+    ModuleFiles,
+    could_be_renamed,
+    is_profile,
+    is_renamed_proto,
+    module_number,
+)
 from hloscope.dumps.grouping import group_files, head_of, recognise
 from hloscope.dumps.near_misses import HOW_TO_DUMP, held_instead
+from hloscope.dumps.protos import starts_as_module
 from hloscope.dumps.streams import is_archive
 from hloscope.dumps.text import MAX_FILE_BYTES
 from hloscope.dumps.urls import download, is_url
@@ -56,13 +66,17 @@ class _Search:
         self.others.append(file)
         if ARCHIVE_NAME.search(name) or is_archive(file.path):
             return list(self._archives([file], 0, None))
+        if is_profile(name):
+            return list(self.tree(split_profile(file), str(file), 1, None))
+        if module_number(name) is None and (is_renamed_proto(name) or starts_as_module(file)):
+            return _modules_with(file, directory, shown, "renamed.hlo.pb")
         if module_number(name) is not None or recognise(file):
-            return _modules_with(file, directory, shown)
+            return _modules_with(file, directory, shown, "renamed")
         inside = split_printed_dump(file)
         return list(self.tree(inside, str(file), 1, None)) if inside else []
 
     def tree(self, top: str, shown: str | None, depth: int, allowance: Allowance | None) -> Iterator[ModuleFiles]:
-        """Follows links, but enters each directory once. Archives are opened only where no module lies unpacked."""
+        """Follows links, but enters each directory once. Archives and profiles are opened where no module lies."""
         pending, seen = [(top, shown)], set()
         while pending:
             directory, shown = pending.pop()
@@ -82,10 +96,10 @@ class _Search:
         if is_file and not os.path.getsize(self.others[0].path):
             return f"{path}: is empty. Copy it again."
         if is_file and not is_archive(self.others[0].path):
-            return f"{path}: not a file of an XLA text dump. For an error log, use `hloscope oom`. {HOW_TO_DUMP}"
+            return f"{path}: not a file of an XLA dump. For an error log, use `hloscope oom`. {HOW_TO_DUMP}"
         if os.path.isdir(path) and not os.listdir(path):
             return f"{path}: the directory is empty. {HOW_TO_DUMP}"
-        return f"{path}: holds no XLA text dump (module_*.txt files). {HOW_TO_DUMP}"
+        return f"{path}: holds no XLA dump (module_*.txt, *.hlo.pb or *.xplane.pb files). {HOW_TO_DUMP}"
 
     def _packed(self, files: Mapping[str, DumpFile], depth: int, allowance: Allowance | None) -> Iterator[ModuleFiles]:
         archives = []
@@ -93,6 +107,9 @@ class _Search:
             self.others.append(file)
             if ARCHIVE_NAME.search(name) and not name.startswith("."):
                 archives.append(file)
+            elif is_profile(name):
+                with self._noting(str(file)):
+                    yield from self.tree(split_profile(file), str(file), depth, allowance)
             elif depth <= MAX_ARCHIVE_NESTING and could_be_renamed(name) and PRINTED_MARK in head_of(file):
                 with self._noting(str(file)):
                     if inside := split_printed_dump(file):
@@ -132,17 +149,18 @@ class _Search:
             self.problems.append((place, str(error)))
 
 
-def _modules_with(file: DumpFile, directory: str, shown: str | None) -> list[ModuleFiles]:
+def _modules_with(file: DumpFile, directory: str, shown: str | None, listed_as: str) -> list[ModuleFiles]:
     name = os.path.basename(file.path)
     files, number = _list(directory, shown)[0], module_number(name)
     if number is None:
         files.pop(name, None)
-        files["renamed"] = file  # so that it is looked at whatever its ending
+        files[listed_as] = file  # so that it is looked at whatever its ending
     else:
         files = {other: found for other, found in files.items() if module_number(other) in (number, None)}
     modules = group_files(directory, files)
-    # The file may be one that is not read, such as a proto, or a copy of one that is.
-    modules = [m for m in modules if file in m.files.values()] or [m for m in modules if m.number == number]
+    # The file may be one that is not read, such as a proto beside its text, or a copy of one that is.
+    holders = [m for m in modules if any(own.path == file.path for own in m.files.values())]
+    modules = holders or [m for m in modules if m.number == number]
     return [m for m in modules if f".{m.name}." in name] or modules
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from hloscope.dumps import files as roles
 from hloscope.dumps.files import DumpFile, FileName, ModuleFiles, could_be_renamed, read_file_name
 from hloscope.dumps.pasted import SEARCHED_BYTES
+from hloscope.dumps.protos import read_outline
 from hloscope.dumps.text import read_text
 from hloscope.model.errors import HloscopeError
 from hloscope.model.units import MIB
@@ -31,23 +32,28 @@ def group_files(directory: str, files: Mapping[str, DumpFile]) -> list[ModuleFil
 
     Files under XLA's names are grouped by id and module name. Where a role then has two different files, the group is
     split into runs. Renamed files are recognised by content, optimised HLO first, and each joins a module that lacks
-    its role. So "a.txt" with HLO and "b.txt" with a buffer assignment become one module.
+    its role. So "a.txt" with HLO and "b.txt" with a buffer assignment become one module. A proto is
+    read only for what the text beside it lacks.
     """
     groups: dict[int, dict[str, list[tuple[FileName, DumpFile]]]] = {}
-    loose = []
-    for file_name in sorted(files):
+    loose, loose_protos = [], []
+    for file_name, file in sorted(files.items()):
         if name := read_file_name(file_name):
-            groups.setdefault(name.number, {}).setdefault(name.module, []).append((name, files[file_name]))
-        elif could_be_renamed(file_name) and (found := recognise(files[file_name])):
-            loose.append((*found, files[file_name]))
+            member = file._replace(part=name.role) if roles.PROTO_NAME.search(file_name) else file
+            groups.setdefault(name.number, {}).setdefault(name.module, []).append((name, member))
+        elif roles.is_renamed_proto(file_name):
+            loose_protos.append(file)
+        elif could_be_renamed(file_name) and (found := recognise(file)):
+            loose.append((*found, file))
     modules = []
     for _, named in sorted(groups.items()):
         # XLA leaves the module's name out of each file name that would be too long, so only some may have it.
         nameless = named.pop("") if len(named) == 2 and "" in named else []
         for members in named.values():
-            modules += _runs_of(directory, members + nameless)
+            modules += _runs_of(directory, _with_protos_parts(members + nameless))
     for role, module_name, file in sorted(loose, key=lambda item: _ORDER.index(item[0])):
         _adopt(modules, directory, role, module_name, file)
+    _adopt_protos(modules, directory, loose_protos)
     return modules
 
 
@@ -69,6 +75,35 @@ def recognise(file: DumpFile) -> tuple[str, str] | None:
 
 
 _ORDER = [roles.AFTER, roles.BEFORE, roles.ASSIGNMENT, roles.RANGES, roles.VALUES]
+
+
+def _with_protos_parts(members: list[tuple[FileName, DumpFile]]) -> list[tuple[FileName, DumpFile]]:
+    """Replaces each proto by the roles that it holds and no text file does."""
+    kept = [(name, file) for name, file in members if not file.part]
+    in_text = {(name.role, name.variant) for name, _ in kept}
+    for name, file in members:
+        if file.part and (name.role, name.variant) not in in_text:
+            kept.append((name, file))
+        if file.part == roles.AFTER and (roles.ASSIGNMENT, name.variant) not in in_text:
+            outline = read_outline(file)
+            if outline is None or outline.has_assignment:
+                kept.append((name._replace(role=roles.ASSIGNMENT), file._replace(part=roles.ASSIGNMENT)))
+    return kept
+
+
+def _adopt_protos(modules: list[ModuleFiles], directory: str, protos: list[DumpFile]) -> None:
+    """A renamed proto with a plan is a module of its own, which one with unoptimised HLO may join."""
+    unoptimised = []
+    for file in protos:
+        outline = read_outline(file)
+        if outline and not (outline.is_scheduled or outline.has_assignment):
+            unoptimised.append((outline.name, file._replace(part=roles.BEFORE)))
+            continue
+        held = [roles.AFTER] if outline and not outline.has_assignment else [roles.AFTER, roles.ASSIGNMENT]
+        parts = {role: file._replace(part=role) for role in held}
+        modules.append(ModuleFiles(directory, None, outline.name if outline else "", None, parts))
+    for name, file in unoptimised:
+        _adopt(modules, directory, roles.BEFORE, name, file)
 
 
 def _runs_of(directory: str, members: list[tuple[FileName, DumpFile]]) -> list[ModuleFiles]:

@@ -1,4 +1,4 @@
-"""Says what a path holds instead, where it holds no text dump."""
+"""Says what a path holds instead, where it holds no dump."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ _MLIR = (
     'XLA_FLAGS=--xla_dump_to=DIR, or pass the Lowered to hloscope.analyze. as_text("hlo") gives unoptimised HLO.'
 )
 _BY_NAME = {
-    r"(?:hlo|module_\d+.*)\.(?:pb|pbtxt|proto)(?:\.gz)?$": f"HLO protos, and hloscope reads text. {_AS_TEXT}",
-    r"module_\d+.*\.(?:html|dot)$": f"HLO graphs, and hloscope reads text. {_AS_TEXT}",
+    r"(?:hlo|module_\d+.*)\.(?:pbtxt|proto)(?:\.gz)?$": f"protos in a form other than *.hlo.pb. {_AS_TEXT}",
+    r"module_\d+.*\.(?:html|dot)$": f"HLO graphs, which hloscope does not read. {_AS_TEXT}",
     r"\.(?:mlir|mlirbc|stablehlo)$": _MLIR,
     r"\.(?:7z|rar)$": "an archive of a kind that hloscope cannot open. Unpack it, or pack it as zip or tar.",
 }

@@ -12,6 +12,7 @@ from hloscope.model.hlo import Module
 from hloscope.parse.assignment import parse_assignment, parse_live_ranges, parse_total
 from hloscope.parse.backend import backend_in
 from hloscope.parse.hlo import parse_module
+from hloscope.parse.protos.module import TRACED_ORDER
 from hloscope.parse.target import parse_device, parse_target
 
 _NEXT_STEP = "Copy the dump again, or make a new one in an empty directory and let the program finish compiling."
@@ -108,7 +109,9 @@ def _read_plan(
     if optimised:
         checks.check_against_hlo(assignment, optimised, ranges, origin)
     notes = []
-    if ranges is None and optimised and optimised.is_scheduled:
+    if text.endswith(f"{TRACED_ORDER}\n"):
+        notes.append("This proto has no schedule, so the peak is estimated from the order in the heap's trace.")
+    elif ranges is None and optimised and optimised.is_scheduled:
         notes.append("XLA's live ranges are not in this dump, so they are computed from the schedule.")
     elif ranges is None:
         notes.append("The live ranges (-live-range.txt) are missing, so there is no peak, timeline or finding.")

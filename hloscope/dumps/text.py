@@ -9,6 +9,7 @@ from typing import IO
 
 from hloscope.dumps.files import DumpFile
 from hloscope.dumps.pasted import unwrapped
+from hloscope.dumps.protos import proto_text
 from hloscope.dumps.streams import decompressed, encoding_of, stream_errors
 from hloscope.model.errors import HloscopeError
 from hloscope.model.units import GIB, MIB, format_bytes
@@ -27,6 +28,8 @@ _LINE_END = re.compile(r"(?<![ \t\r])[ \t\r]+\n")
 
 def read_text(file: DumpFile, *, head_bytes: int | None = None) -> str:
     """Returns the text as XLA wrote it. With `head_bytes`, only its start is read."""
+    if file.part:
+        return proto_text(file)[:head_bytes]
     try:
         with open(file.path, "rb") if file.data is None else io.BytesIO(file.data) as stream:
             text = _decoded(_read(stream, file, head_bytes))

@@ -11,7 +11,8 @@ import hloscope
 from hloscope.memory.live_ranges import compute_live_ranges
 from hloscope.parse.assignment import parse_assignment, parse_live_ranges
 from hloscope.parse.hlo import parse_module
-from hloscope.runtime.tensorflow.proto import proto_as_text, with_optimised_module
+from hloscope.parse.protos.module import proto_as_text
+from hloscope.runtime.tensorflow.proto import with_optimised_module
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -23,6 +23,7 @@ from hloscope.parse.respelling import in_older_spelling, with_name, with_op_type
 from hloscope.runtime.compiling import compile
 from hloscope.runtime.subject import AS_IT_IS, Options
 from hloscope.runtime.targets.hlo_text import HloSubject, process_for
+from hloscope.runtime.targets.proto_text import compilable_text
 from hloscope.runtime.targets.names import as_run, target_named
 
 # What JAX lowers linear algebra and Python callbacks to on a CPU: lapack_spotrf_ffi, xla_ffi_python_cpu_callback
@@ -48,7 +49,7 @@ def plan_dump(
             f"{files.main_file}: planning for {target.name} needs the unoptimised HLO (before_optimizations.txt), "
             "which is not beside it. Give the dump's whole directory."
         )
-    text = read_text(files.files[BEFORE])
+    text = compilable_text(files.files[BEFORE])
     module = parse_module(text, str(files.files[BEFORE]))
     _check_custom_calls(module, target)
     record = record or read_record(files.directory, files.number)

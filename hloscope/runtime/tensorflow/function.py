@@ -24,6 +24,7 @@ from hloscope.dumps.output import write_atomically
 from hloscope.frameworks.base import TENSORFLOW
 from hloscope.model.errors import HloscopeError
 from hloscope.model.targets import Target
+from hloscope.parse.protos.module import proto_as_text
 from hloscope.runtime.agent import tf_eager
 from hloscope.runtime.agent.patching import patched
 from hloscope.runtime.agent.recording import is_out_of_memory
@@ -31,7 +32,7 @@ from hloscope.runtime.agent.tf_lines import users_lines
 from hloscope.runtime.agent.tf_variables import inputs_of, name_of
 from hloscope.runtime.argument_names import RECENTLY_TRACED, Leaf
 from hloscope.runtime.subject import AS_IT_IS, MADE_UP_ARGUMENTS, Measured, Options, cannot_trace
-from hloscope.runtime.tensorflow.proto import proto_as_text, with_optimised_module
+from hloscope.runtime.tensorflow.proto import with_optimised_module
 from hloscope.runtime.threads import PROCESS_MODES, Block, open_blocks, outside_blocks, shared
 
 _NO_STATISTICS = (
