@@ -79,8 +79,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.budget:
         return 0
     over = [row for row in rows if (row.allocated_bytes or 0) > arguments.budget]
-    unchecked = len([row for row in rows if row.error])
-    caveat = f"; {unchecked:,} failed and could not be checked" if unchecked else ""
+    unchecked = len([row for row in rows if row.error or row.allocated_bytes is None])
+    caveat = f"; {unchecked:,} could not be checked" if unchecked else ""
     common.warn(f"{counted(len(over), 'module')} above the budget of {read_as(arguments.budget)}{caveat}")
     return 1 if over else 0
 

@@ -91,7 +91,8 @@ def _module_cells(item: Row, copies: int, place: str) -> tuple[str, ...]:
     name = printable(short_module_name(item.module or ""), 40)
     if item.target:
         name += f" (planned for {printable(item.target, 40)})"
-    return format_bytes(item.allocated_bytes or 0), _eager(item), name, item.best_cause or "", place
+    allocated = "unknown (only HLO)" if item.allocated_bytes is None else format_bytes(item.allocated_bytes)
+    return allocated, _eager(item), name, item.best_cause or "", place
 
 
 def _total_cells(found: list[tuple[str, int, int, int]]) -> list[tuple[str, ...]]:

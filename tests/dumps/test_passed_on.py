@@ -116,7 +116,6 @@ def test_archives_nest_two_deep_and_no_deeper(cli, tmp_path, clean):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("module_0000.f.before_optimizations.hlo.pb", b"\n\1f", "--xla_dump_hlo_as_text"),
         ("module_0000.f.before_optimizations.hlo.pbtxt", b"hlo_module {", "--xla_dump_hlo_as_text"),
         ("module_0000.f.before_optimizations.html", b"<html>", "--xla_dump_hlo_as_text"),
         ("module_0000.f.0003.simplify.after_cse.before_dce.txt", b"HloModule f", "single passes"),

@@ -23,6 +23,7 @@ class Row(NamedTuple):
     id: int | None = None
     backend: str | None = None
     allocated_bytes: int | None = None
+    """This is None for a module that has only HLO."""
     peak_bytes: int | None = None
     eager_bytes: int | None = None
     worst_eager_bytes: int | None = None
@@ -61,7 +62,8 @@ class Recompiled:
 def summarise(explanation: Explanation) -> Row:
     dump, eager = explanation.dump, explanation.eager.summary if explanation.eager else None
     first = next(iter(explanation.findings_by_size), None)
-    error = dump.notes[0] if dump.assignment is None else None
+    # Optimised HLO alone is of a module that compiled. Without it, compiling did not finish.
+    error = dump.notes[0] if dump.assignment is None and dump.optimised is None else None
     if colors := ", ".join(map(str, explanation.unknown_spaces)):
         error = f"It may need more: hloscope does not know whether memory space {colors} is on the device."
     return Row(

@@ -78,7 +78,9 @@ def constant_text(instruction: Any) -> str:
     if shape.is_tuple or not 0 < count <= _MOST_PRINTED_ELEMENTS:
         return "{...}"
     numbers = _numbers(decode("Literal", instruction.literal), shape.element_type)
-    items = [_float(number, shape.element_type) if isinstance(number, float) else str(number).lower() for number in numbers]
+    items = [
+        _float(number, shape.element_type) if isinstance(number, float) else str(number).lower() for number in numbers
+    ]
     if len(items) != count or sum(size > 1 for size in shape.dimensions) > 1:  # a matrix's order is its layout's
         return "{...}"
     for size in reversed(shape.dimensions):

@@ -23,8 +23,8 @@ from hloscope.parse.respelling import in_older_spelling, with_name, with_op_type
 from hloscope.runtime.compiling import compile
 from hloscope.runtime.subject import AS_IT_IS, Options
 from hloscope.runtime.targets.hlo_text import HloSubject, process_for
-from hloscope.runtime.targets.proto_text import compilable_text
 from hloscope.runtime.targets.names import as_run, target_named
+from hloscope.runtime.targets.proto_text import compilable_text
 
 # What JAX lowers linear algebra and Python callbacks to on a CPU: lapack_spotrf_ffi, xla_ffi_python_cpu_callback
 _CPU_ONLY_CALL = re.compile(r"lapack_|blas_|ducc_|cpu_|__onednn|\w+_cpu_callback")
