@@ -16,8 +16,8 @@ from hloscope.model.units import format_bytes
 _WARNINGS = {
     "retry": "The allocator could not give {size} to a caller that can do without. It costs speed at most.",
     "rematerialization": (
-        "The compiler could not bring a program within its budget by recomputing, and expects it to need {size}. The "
-        "program may still run; `hloscope run` shows why it is large."
+        "The compiler could not bring a program within its budget by recomputing, and expects it to need {size}."
+        "{outlook}"
     ),
     "involuntary_remat": (
         "To change a value's sharding, XLA copies it whole to every device. Add sharding constraints that go step by "
@@ -55,9 +55,10 @@ class LogWarning:
     summary: str
 
 
-def explain_hint(hint: Hint) -> LogWarning:
+def explain_hint(hint: Hint, *, has_failed: bool) -> LogWarning:
+    outlook = "" if has_failed else " The program may still run; `hloscope run` shows why it is large."
     size = format_bytes(hint.size_bytes) if hint.size_bytes else "an unstated amount"
-    return LogWarning(hint.kind, hint.count, _WARNINGS[hint.kind].format(size=size))
+    return LogWarning(hint.kind, hint.count, _WARNINGS[hint.kind].format(size=size, outlook=outlook))
 
 
 def judge(
@@ -71,7 +72,9 @@ def judge(
     verdict, evidence = verdict_of(incident)
     buffers = [replace(b, source=None) if b.source and is_library(b.source.file) else b for b in incident.buffers]
     # The causes are about a compiled program's main memory, and would only mislead for an innocent one.
-    has_causes = "tensor" not in incident.marks and incident.space != "vmem" and verdict != "device_already_full"
+    has_causes = (
+        not incident.marks & {"tensor", "host_copy"} and incident.space != "vmem" and verdict != "device_already_full"
+    )
     return Failure(
         verdict,
         incident.requested_bytes,

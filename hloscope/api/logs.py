@@ -31,7 +31,7 @@ class LogDiagnosis:
         incidents, hints = parse_log(text_blocks(stream, origin, self.notes))
         if not incidents and not hints:
             raise NothingAboutMemoryError(
-                f"{origin}: says nothing about memory in any of the wordings of XLA or TensorFlow that hloscope knows. "
+                f"{origin}: says nothing about memory running out. "
                 "Give the program's whole standard error. If it ends with only 'Killed', host memory ran out."
             )
         modules = find_modules(os.fspath(dump)) if dump is not None else []
@@ -39,7 +39,7 @@ class LogDiagnosis:
         self.notes += joined.notes
         self.analysis: Analysis | None = Analysis(*joined.last_failed) if joined.last_failed else None
         self.failures: list[Failure] = list(joined.failures)
-        self.warnings: list[LogWarning] = list(map(explain_hint, hints))
+        self.warnings: list[LogWarning] = [explain_hint(hint, has_failed=bool(incidents)) for hint in hints]
 
     def to_dict(self) -> dict[str, Any]:
         lists = {"failures": plain(self.failures), "warnings": plain(self.warnings), "notes": plain(self.notes)}

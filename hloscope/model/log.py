@@ -30,16 +30,18 @@ class Incident:
     marks: set[str] = field(default_factory=set)
     """The marks say what the log showed.
 
-    The kinds of error are request, tensor, autotuning, driver, on_chip, tpu_compile, tpu_run, and refused (by the
-    driver, with no failed request after it). The details are pinned, unified, after_refusal, at_start, may_grow,
-    scoped, one_allocation and window. A printing may be raised, summary (with no error above it) or cut.
+    The kinds of error are request, tensor, autotuning, driver, on_chip, tpu_compile, tpu_run, host_copy, fft, unlisted
+    (in an unknown wording), and refused (by the driver, with no failed request after it). The details are pinned,
+    unified, after_refusal, at_start, may_grow, scoped, one_allocation, window, estimated and last_graph. A printing may
+    be raised, summary (with no error above it) or cut.
     """
     sizes: dict[str, int] = field(default_factory=dict)
     """The sizes are bytes, by name.
 
     The pool has limit, announced (at the start), pool (taken so far), in_use, most_in_use, free and largest_free. The
     card has card and card_free. The plan has parameter, constant, output, donated, temp, total, usage, padded,
-    unpadded, tensor_core and sparse_core. Warnings give reduced_to and arguments_and_results.
+    unpadded, tensor_core and sparse_core. Warnings give reduced_to and arguments_and_results. A library has
+    scratch_limit.
     """
     bar: str = ""
     memory_space: str = ""
@@ -51,6 +53,8 @@ class Incident:
     """These are the bytes in use, by the executable that made them."""
     frames: list[Source] = field(default_factory=list)
     """These are the traceback's frames, outermost first."""
+    quote: str = ""
+    """This is the log's own line, if its wording is unknown."""
 
     @property
     def space(self) -> str:

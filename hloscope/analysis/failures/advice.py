@@ -67,10 +67,14 @@ _RAISE_SCOPED = (
     "LIBTPU_INIT_ARGS=--xla_tpu_scoped_vmem_limit_kib={kib} or more."
 )
 _PINNED = (
-    "Raise the limit on pinned host memory, XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB (64 by default; in TensorFlow, "
-    "TF_GPU_HOST_MEM_LIMIT_IN_MB), if the host and the job's own limit have the room. Otherwise offload less, or "
-    "move arrays to the host in pieces."
+    "Raise the limit on pinned host memory, {variable}, if the host and the job's own limit have the room. Otherwise "
+    "offload less, or move arrays to the host in pieces."
 )
+_PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB (64 by default)"
+_PINNED_LIMITS = {
+    "tensorflow": "TF_GPU_HOST_MEM_LIMIT_IN_MB",
+    "": f"{_PINNED_LIMIT} or TensorFlow's TF_GPU_HOST_MEM_LIMIT_IN_MB",
+}
 _OFFLOADED = "Offload less to the host, or spread the program over more hosts."
 _HOST = (
     "Work on smaller arrays or in pieces, or give the job more RAM: a container or a scheduler may allow less than the "
@@ -90,7 +94,23 @@ _UNIFIED = (
     "With TF_FORCE_UNIFIED_MEMORY=true and {fraction} above 1, unified memory lets a GPU spill into the host's RAM, at "
     "a cost in speed."
 )
-_TO_HOST = {"elixir": "Nx.backend_transfer", "julia": "Array(x), then GC.gc()", "torch": ".cpu()"}
+_TO_HOST = {
+    "elixir": "Nx.backend_transfer",
+    "julia": "Array(x), then GC.gc()",
+    "torch": ".cpu()",
+    "jax": "jax.device_get",
+    "tensorflow": ".numpy()",
+}
+_HOST_COPY = (
+    "Keep the data on the host, and copy a batch at a time. Keras's fit and predict may copy a whole NumPy array, "
+    'whatever the batch_size: pass a tf.data.Dataset that is made under `with tf.device("CPU"):`, or a generator.'
+)
+_FFT = "Transform fewer or shorter signals in one call, such as by a loop over the batch."
+_FFT_LIMIT = " Outside jit_compile, TF_CUFFT_WORKSPACE_LIMIT_IN_MB raises TensorFlow's limit."
+_UNLISTED = (
+    "If the size is near the memory's whole capacity, make the program or its batch smaller. If it is far below, find "
+    "what else holds the memory."
+)
 _FLAGS = "run it again with {logging}XLA_FLAGS=--xla_dump_to=DIR, then `hloscope oom LOG --dump DIR`"
 _RUN = "put `{logging}hloscope run --` before your Python command"
 
@@ -122,6 +142,21 @@ def _donated_bytes(incident: Incident) -> int:
 
 
 def remedy_for(verdict: str, incident: Incident, pool: Pool) -> str:
+    marks = incident.marks
+    if "unlisted" in marks:
+        plan = f" If XLA compiled the program, then to see its plan, {_how_to_dump(incident)}."
+        return _UNLISTED + (plan if incident.space == "device" else "")
+    if "scratch_limit" in incident.sizes:
+        return _FFT + (_FFT_LIMIT if incident.client in ("", "tensorflow") else "")
+    own = _HOST_COPY if "host_copy" in marks else _FFT if "fft" in marks else ""
+    if not own:
+        return _by_verdict(verdict, incident, pool)
+    if verdict == "unknown":
+        return f"{own} If it is small already, other arrays fill the device. {_by_verdict(verdict, incident, pool)}"
+    return own if verdict in ("single_tensor", "program_too_large") else _by_verdict(verdict, incident, pool)
+
+
+def _by_verdict(verdict: str, incident: Incident, pool: Pool) -> str:
     if incident.space == "vmem":
         return _on_chip(incident)
     if incident.space == "host":
@@ -165,7 +200,9 @@ def _on_host(incident: Incident) -> str:
         return _OFFLOADED
     if incident.needed_bytes > BEYOND_ANY_DEVICE_BYTES:
         return _ABSURD
-    return _PINNED if "pinned" in incident.marks else _HOST
+    if "pinned" in incident.marks:
+        return _PINNED.format(variable=_PINNED_LIMITS.get(incident.client, _PINNED_LIMIT))
+    return _HOST
 
 
 def _too_large(incident: Incident, pool: Pool) -> str:

@@ -45,6 +45,19 @@ Verdict = tuple[str, str]
 
 
 def verdict_of(incident: Incident) -> Verdict:
+    if "unlisted" in incident.marks:
+        return "unknown", f'hloscope does not know this wording, so it takes no more from it: "{incident.quote}"'
+    verdict, evidence = _weighed(incident)
+    if "host_copy" in incident.marks:
+        evidence = f"An array that was being copied from the host did not fit on the device. {evidence}"
+    elif "fft" in incident.marks and "scratch_limit" not in incident.sizes:
+        evidence = f"cuFFT could not get its work area. {evidence}"
+    if "last_graph" in incident.marks:
+        evidence += " The plan is that of the graph that was compiled last, which is taken to be the one that failed."
+    return verdict, evidence
+
+
+def _weighed(incident: Incident) -> Verdict:
     rules = (_by_compiler, _by_kind_of_error, _by_pool, _by_compiler_warning, _by_bar, _by_refusal, _by_size_alone)
     return next(filter(None, (rule(incident) for rule in rules)), None) or ("unknown", _what_is_known(incident))
 
@@ -56,6 +69,8 @@ def _by_compiler(incident: Incident) -> Verdict | None:
     space = _SPACE_NAMES.get(incident.memory_space, incident.memory_space)
     scoped = "scoped " if "scoped" in incident.marks else ""
     capacity = f"the {format_bytes(limit)} of {scoped}{space}" if limit else f"all the {scoped}{space}"
+    if "estimated" in incident.marks:
+        return _TOO_LARGE, f"The compiler gave up early, since by its estimate the plan needs more than {capacity}."
     if "one_allocation" not in incident.marks:
         return _TOO_LARGE, f"The compiler found that the plan needs more than {capacity}."
     what = "A kernel's window" if "window" in incident.marks else "One allocation"
@@ -70,12 +85,17 @@ def _by_kind_of_error(incident: Incident) -> Verdict | None:
         return "outside_pool", f"The driver or a library could not get memory of its own, outside XLA's pool.{free}"
     if "autotuning" in marks:
         return "autotuning", "The allocation failed while the compiler was timing kernels, before the program ever ran."
+    if "scratch_limit" in sizes:
+        limit_text = format_bytes(sizes["scratch_limit"])
+        return _TOO_LARGE, f"cuFFT's work area exceeds its own limit of {limit_text}, however much of the card is free."
     requested, limit = incident.requested_bytes or 0, sizes.get("limit")
     is_pool_known = limit and ("in_use" in sizes or incident.bar)
     is_large = (limit and requested >= _MOST_OF_POOL * limit) or (requested >= _LARGE_BYTES and not is_pool_known)
     if "tensor" in marks and is_large:
         tensor = incident.buffers[0]
         return "single_tensor", f"One op's result, {tensor.shape}, takes {format_bytes(tensor.bytes)}."
+    if "host_copy" in marks and is_large:
+        return "single_tensor", f"It takes {format_bytes(requested)}."
     if "tpu_run" in marks and "free" in sizes:
         return _by_free_tpu_memory(requested, sizes)
     return None
@@ -88,6 +108,10 @@ def _by_free_tpu_memory(requested: int, sizes: dict[str, int]) -> Verdict:
     if requested >= max(_FAR_ABOVE_FREE * sizes["free"], _SMALL_TPU_BYTES):
         times = requested / max(sizes["free"], 1)
         return _TOO_LARGE, f"This one request is {times:,.0f} times the {free} that are free."
+    # Results are allocated one by one, so the request that fails may be a small one after many of the same program.
+    added_bytes = sizes.get("output", 0) + sizes.get("temp", 0) - sizes.get("donated", 0)
+    if added_bytes >= _LARGE_PLAN_BYTES:
+        return _TOO_LARGE, f"The program needs {format_bytes(added_bytes)} beside its arguments, and {free} are left."
     if requested < _LARGE_BYTES:
         return _FULL, f"The request is small, and only {free} are free."
     return "unknown", f"Only {free} are free. The program's own arguments may hold the rest, or other arrays."

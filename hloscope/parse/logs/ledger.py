@@ -44,8 +44,8 @@ class Ledger:
         """This holds the position at which each kind of token was last seen."""
         self.frames: list[Source] = []
         self.before_printing: Callable[[], None] = lambda: None
-        self.after_printing: Callable[[Incident], None] = lambda _: None
-        """The readers set these hooks. A printing ends the list before it, and takes up what was said of the pool."""
+        self.after_printing: list[Callable[[Incident], None]] = []
+        """The readers set these hooks. A printing ends the list before it, and takes up what was said before."""
         self._repeating: dict[str, Incident] = {}
         """This holds the current run's failure for each of the repeating marks."""
         self._last_raised: Size | None = None
@@ -87,7 +87,8 @@ class Ledger:
         if self.follows("frame") or self.follows("ipython_frame"):
             incident.frames = self.frames
         self.current, self.seen["failure"] = incident, self.position
-        self.after_printing(incident)
+        for complete in self.after_printing:
+            complete(incident)
         return incident
 
     def remove(self, incident: Incident) -> None:

@@ -46,8 +46,13 @@ _REQUESTS = {
     r"(?:andtype(b?float(?:[136]\n?[624])?|double|half|bool|q?u?int(?:8|[136]\n?[624])|complex(?:6\n?4|1\n?2\n?8))(?=\D))?",
     # A failure with no size, or whose size is cut off.
     "sizeless": r"Outof(?:host)?memorywhiletryingtoallocate|OOMwhenallocatingtensor",
-    "tensorflow_sizeless": r"failedtoallocatememory(?:(?<=(?:EXHAUSTED|exhausted|stedError):.{22})|(?<=\}\}.{22}))"
-    r"|Dsttensorisnotinitialized",
+    "tensorflow_sizeless": r"failedtoallocatememory(?:(?<=(?:EXHAUSTED|exhausted|stedError):.{22})|(?<=\}\}.{22}))",
+    # Failed copying input tensor from ...CPU:0 to ...GPU:0 in order to run _EagerConst: Dst tensor is not initialized.
+    "host_copy": r"Dsttensorisnotinitialized",
+    # failed to initialize batched cufft plan with customized allocator: Allocating 6442450944 bytes exceeds the memory
+    # limit of 4294967296 bytes.
+    "fft": r"ailedtoallocateworkarea|cufftplanwithcustomizedallocator|cuFFTbatchedplanwithscratchallocator",
+    "scratch_limit": rf"Allocating{_SIZE}exceedsthememorylimitof{_SIZE}",
     # jax.errors.JaxRuntimeError: RESOURCE_EXHAUSTED, or Elixir's ** (RuntimeError)
     "raised": r"(?:Runtime|Value|Exhausted|Internal|Unknown|Load)Error(?=[:()])",
 }
@@ -82,6 +87,8 @@ _TPU = {
     # Ran out of memory in memory space hbm. Used 17.60G of 16.00G hbm.
     "tpu_space": r"Ranoutofmemoryinmemoryspace((?i:hbm|host|[vsc]mem|sflag|))",
     "tpu_used": rf"Used{_SIZE}of{_SIZE}(hbm|host|[vsc]mem|sflag)?",
+    # Aborting compilation early because it's unlikely to have enough memory. Requires 212.40G, has 30.75G available.
+    "tpu_abort": rf"unlikelytohaveenough(?:device)?memory(?:\.Requires{_SIZE}(?:,has{_SIZE}available)?)?",
     # Scoped allocation with size 40.00M and limit 32.00M exceeded scoped vmem limit by 8.00M.
     "tpu_scoped": rf"Scopedallocationwithsize{_SIZE}(?:andlimit{_SIZE})?",
     # the total memory required for HLO temporaries (18.26G) exceeds available HBM (15.75G).
@@ -120,6 +127,8 @@ _PLAN = {
     "tensorflow_module": r"\[Op:__inference_([\w\n]{1,200})\]",
     # preallocated temp allocation:   16.32GiB
     "statistic": rf"(parameter|constant|maybe_live_out|preallocatedtemp|total)allocation:{_SIZE}",
+    # Post Compilation Analysis: Graph output size: 48.250000 GB    (PyTorch/XLA, whose GB is binary too)
+    "graph_size": rf"(Graphinput|Graphoutput|AliasedInput|Intermediatetensor)size:{_SIZE}",
     "list": r"Peakbuffers:",
     "tpu_list": r"Largestprogramallocationsin(hbm|host|[vsc]mem|sflag|)",
     # Buffer 3:    or, on a TPU,    3. Size: 256.00M
@@ -186,6 +195,7 @@ KEYWORDS = (
     "ofmemory", "OfMemory", "hostmemory", "OOM", "MEMORY", "ALLOC_FAILED", "ailedtoalloc", "aterializ", "Attemptingto",
     "requirement", "exceed", "Autotuning", "configsfailed", "cudnnconv", "donated", "captured", "Size:", "ofsize",
     "CUBIN", "BFCAllocator", "MBmemory", "MaxInUse", "allocationfailed", "Dsttensor", "bytesfree", "hbmusage",
+    "enough", "nsufficient", "EXHAUSTED", "xhausted", "MemoryError", "bletoalloc", "notalloc", "tensorsize", "cuFFT",
 )  # fmt: skip
 """A block with none of these, whitespace aside, is skipped unless a neighbour has one."""
 
@@ -193,9 +203,16 @@ CLIENTS = {
     "alphafold": ("alphafold", "AlphaFold", "colabfold"),
     "elixir": ("** (RuntimeError)", "EXLA", "(exla ", "[info] XLA ", "[error] Execution of replica", "[info] Stats:"),
     "julia": ("Reactant", "reactant_", "/.julia/", "ERROR: LoadError", "in expression starting at"),
-    "torch": ("torch_xla",),
+    "torch": ("torch_xla", "Compilation Analysis:", "RuntimeError: Bad StatusOr access"),
     "jax": ("jaxlib", "jax.errors", "JaxRuntimeError", "/jax/"),
-    "tensorflow": ("ResourceExhaustedError", "[Op:", "OP_REQUIRES", "tensorflow/python"),
+    "tensorflow": (
+        "ResourceExhaustedError",
+        "[Op:",
+        "OP_REQUIRES",
+        "tensorflow/python",
+        "tensorflow.python",
+        "Dst tensor",
+    ),
 }
 """These words, which are not squeezed, show what drives XLA. Where a log has several, the first in this table counts.
 """

@@ -5,11 +5,17 @@ from __future__ import annotations
 from dataclasses import replace
 
 from hloscope.model.hlo import Source
-from hloscope.model.log import LogBuffer
-from hloscope.parse.logs.ledger import MAX_ENTRIES, NO_SIZE, Ledger
+from hloscope.model.log import Incident, LogBuffer
+from hloscope.parse.logs.ledger import MAX_ENTRIES, NO_SIZE, SAME_ERROR_LINE, Ledger
 from hloscope.parse.logs.phrases import size_bytes
 
 _STATISTICS = {"maybe_live_out": "output", "preallocatedtemp": "temp"}
+_GRAPH_PARTS = {
+    "Graphinput": "parameter",
+    "Graphoutput": "output",
+    "AliasedInput": "donated",
+    "Intermediatetensor": "temp",
+}
 
 
 class PlanReader:
@@ -18,6 +24,25 @@ class PlanReader:
         self._listing: list[LogBuffer] = []
         self._entry: LogBuffer | None = None
         self._ends_with_shape = False
+        self._graph: dict[str, int] = {}
+        """These are the sizes of the graph that PyTorch/XLA compiled last."""
+
+    def add_last_graph(self, incident: Incident) -> None:
+        graph = self._graph
+        if len(graph) == len(_GRAPH_PARTS) and "tpu_compile" not in incident.marks and "total" not in incident.sizes:
+            total_bytes = graph["parameter"] + graph["output"] + graph["temp"] - graph["donated"]
+            # A graph that is smaller than the request is not the one that failed.
+            if total_bytes + incident.rounding_bytes >= (incident.requested_bytes or 0):
+                incident.sizes |= {**graph, "total": total_bytes}
+                incident.marks.add("last_graph")
+
+    def on_graph_size(self, name: str, size: str) -> None:
+        if name == "Graphinput":
+            self._graph = {}
+        self._graph[_GRAPH_PARTS[name]] = size_bytes(size)
+        # The analysis and the error go to different streams, so either may be printed first.
+        if incident := self._log.recent(SAME_ERROR_LINE):
+            self.add_last_graph(incident)
 
     def end_list(self) -> None:
         self._close_entry(is_whole=False)

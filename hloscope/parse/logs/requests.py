@@ -74,6 +74,20 @@ class RequestReader:
 
     on_tensorflow_sizeless = on_sizeless
 
+    def on_host_copy(self) -> None:
+        """The allocator gives the size of the copy earlier, and its report of the pool may lie between."""
+        self._log.incident.marks.add("host_copy")
+        if self._log.follows("frame") or self._log.follows("ipython_frame"):
+            self._log.incident.frames = self._log.frames
+
+    def on_fft(self) -> None:
+        (self._log.recent() or self._log.open()).marks.add("fft")
+
+    def on_scratch_limit(self, needed: str, limit: str) -> None:
+        """cuDNN says the same of an algorithm that it then does without."""
+        if self._log.follows("fft", SAME_ERROR_LINE):
+            self._request(rounded_size(needed), "fft").sizes["scratch_limit"] = size_bytes(limit)
+
     def on_shared_memory(self, needed: str, capacity: str | None) -> None:
         incident = self._request(rounded_size(needed), "on_chip", space="shared memory")
         if capacity:

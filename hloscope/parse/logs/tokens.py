@@ -9,6 +9,7 @@ from typing import NamedTuple
 from hloscope.parse.logs.lines import readings, without_json
 from hloscope.parse.logs.phrases import CLIENTS, CUT_FIGURE, KEYWORDS, PHRASES
 from hloscope.parse.logs.text import KEPT_SPACE, squeeze, unwrap
+from hloscope.parse.logs.unlisted import lines_about_memory
 
 _LONGEST_TOKEN = 4096
 """No pattern matches more, so this much of a block's end is read again with the next block."""
@@ -42,6 +43,8 @@ def tokens(blocks: Iterable[str]) -> Iterator[Token]:
         plain = unwrap(without_json(block))
         yield from (Token("client", (name,), offset) for name in _clients(plain))
         text, found = _best_reading(carried, plain)
+        if len(found) <= _MANY_PHRASES:
+            yield from (Token("unlisted", (line,), offset) for line in lines_about_memory(plain))
         safe = len(text) if is_last else max(len(text) - _LONGEST_TOKEN, 0)
         done = 0
         for start, _, kind, match in found:

@@ -40,6 +40,9 @@ class TpuReader:
         if self._log.follows("tpu_space", SAME_ERROR_LINE) or (space and size_bytes(used) >= size_bytes(capacity)):
             self._compile_error(rounded_size(used), capacity, space or "")
 
+    def on_tpu_abort(self, needed: str | None, capacity: str | None) -> None:
+        self._compile_error(rounded_size(needed) if needed else NO_SIZE, capacity, "hbm", "estimated")
+
     def on_tpu_scoped(self, needed: str, capacity: str | None) -> None:
         self._compile_error(rounded_size(needed), capacity, "vmem", "scoped")
 
