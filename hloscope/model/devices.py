@@ -47,7 +47,11 @@ class Device:
         return int(self.memory_gib * GIB) if self.memory_gib else None
 
 
+_RTX_PRO = "NVIDIA RTX PRO 6000 Blackwell Workstation Edition"
 DEVICES = (
+    Device("gb300", 276.62, 1204, 2407, 7928, 450, 1.4, Chip("NVIDIA GB300", (10, 3), 152, 2.07, 129.25)),
+    Device("b300", 267.67, 1151, 2301, 7672, 64, 1.2, Chip("NVIDIA B300", (10, 3), 148, 2.032, 126.5)),
+    Device("gb200", 184.3, 1199, 2398, 7928, 450, 40, Chip("NVIDIA GB200", (10, 0), 152, 2.062, 129.25)),
     Device("b200", 178.35, 1113, 2225, 7672, 64, 37, Chip("NVIDIA B200", (10, 0), 148, 1.965, 126.5)),
     Device("gh200", 95, 495, 989, 4023, 450, 67, Chip("NVIDIA GH200 480GB", (9, 0), 132, 1.98, 60)),
     Device("h200", 139.8, 495, 989, 4800, 64, 67, Chip("NVIDIA H200", (9, 0), 132, 1.98, 60)),
@@ -61,16 +65,26 @@ DEVICES = (
     Device("v100-32gb", 31.7, 15.7, 125, 900, 16, 7.8, Chip("Tesla V100-SXM2-32GB", (7, 0), 80, 1.53, 6)),
     Device("v100", 15.77, 15.7, 125, 900, 16, 7.8, Chip("Tesla V100-SXM2-16GB", (7, 0), 80, 1.53, 6)),
     Device("t4", 14.56, 8.1, 65, 320, 16, 0.25, Chip("Tesla T4", (7, 5), 40, 1.59, 4)),
+    Device("rtx-pro-6000", 94.97, 252, 504, 1792, 64, 2, Chip(_RTX_PRO, (12, 0), 188, 2.6, 128)),
+    Device("a6000", 47.53, 77, 155, 768, 32, 0.6, Chip("NVIDIA RTX A6000", (8, 6), 84, 1.8, 6)),
     Device("rtx-4090", 23.5, 83, 165, 1008, 32, 1.3, Chip("NVIDIA GeForce RTX 4090", (8, 9), 128, 2.52, 72)),
     Device("tpu-v4", 30.75, 275, 275, 1200, 16),
     Device("tpu-v5e", 15.75, 197, 197, 819, 16),
     Device("tpu-v5p", 95.74, 459, 459, 2765, 16),
     Device("tpu-v6e", 31.25, 918, 918, 1640, 32),
+    Device("tpu-7x", 94.75, 1155, 1155, 3700, 32),  # one of a chip's two devices
     Device("cpu", None, 0.2, 0.2, 20, None, 0.1),
 )
 PERCENT_THAT_XLA_USES = 80
 """XLA plans for this share of a GPU's memory unless it is told the pool's size, as JAX tells it on a real card."""
-OTHER_NAMES = {"h100-sxm": "h100", "h100-80gb": "h100", "a100-40gb": "a100", "v100-16gb": "v100"}
+OTHER_NAMES = {
+    "h100-sxm": "h100",
+    "h100-80gb": "h100",
+    "a100-40gb": "a100",
+    "v100-16gb": "v100",
+    "rtx-a6000": "a6000",
+    "tpu7x": "tpu-7x",
+}
 _MAKERS_WORDS = {"nvidia", "tesla", "geforce", "rtx", "tpu"}
 
 
@@ -89,7 +103,7 @@ def _every_word(device: Device) -> set[str]:
 
 
 def _words(name: str) -> set[str]:
-    return set(re.findall(r"[a-z0-9]+", name.lower()))
+    return set(re.findall(r"tpu|[a-z0-9]+", name.lower()))
 
 
 def device_named(name: str) -> Device:

@@ -29,6 +29,7 @@ _TPU_NAMES = {
     ("VIPERFISH", True): "v5e",
     ("VIPERFISH", False): "v5p",
     ("GHOSTLITE", False): "v6e",
+    ("6acc60406", False): "7x",
 }
 
 

@@ -30,7 +30,10 @@ def stablehlo_of(text: str) -> Any:
         raise SystemExit(f"This needs JAX 0.10 or a later version that still parses HLO text ({error}).") from None
     stablehlo = _jax.mlir.hlo_to_stablehlo(_hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto())
 
-    def drop_copy(op: Any) -> Any:
+    def simplify(op: Any) -> Any:
+        # JAX 0.11 gives each custom call a list of empty tilings, and then cannot serialise it for a plugin.
+        if "result_tilings" in op.attributes and not any(map(len, op.attributes["result_tilings"])):
+            del op.attributes["result_tilings"]
         if op.name == "mhlo.copy":  # TensorFlow's. StableHLO has none, and XLA adds those that it needs
             op.result.replace_all_uses_with(op.operands[0])
             op.erase()
@@ -38,7 +41,7 @@ def stablehlo_of(text: str) -> Any:
 
     with make_ir_context():
         module = ir.Module.parse(stablehlo)
-        module.operation.walk(drop_copy)
+        module.operation.walk(simplify)
         if donors := _DONORS.search(text):  # the conversion keeps aliases, but not these
             main = ir.SymbolTable(module.operation)["main"]
             arguments = [{each.name: each.attr for each in argument} for argument in main.arg_attrs]

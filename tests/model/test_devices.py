@@ -45,11 +45,18 @@ def test_each_card_is_found_by_the_name_that_its_driver_gives():
     cards = [device for device in DEVICES if device.is_gpu]
     assert [find_device(card.chip.description) for card in cards] == cards
     assert device_named("a100-40gb") is device_named("A100")
+    assert device_named("TPU7x").name == "tpu-7x" and find_device("NVIDIA RTX 6000 Ada Generation") is None
 
 
 @pytest.mark.parametrize(
     ("name", "device", "count", "has_count"),
-    [("H100", "h100", 1, False), ("h100-pciex8", "h100-pcie", 8, True), ("rtx-4090", "rtx-4090", 1, False)],
+    [
+        ("H100", "h100", 1, False),
+        ("h100-pciex8", "h100-pcie", 8, True),
+        ("rtx-4090", "rtx-4090", 1, False),
+        ("rtx-pro-6000x2", "rtx-pro-6000", 2, True),
+        ("gb200x4", "gb200", 4, True),
+    ],
 )
 def test_a_name_is_a_device_and_a_count(name, device, count, has_count):
     target = target_named(name)

@@ -31,6 +31,7 @@ def allocator(size, in_use):
         (f"{FFT}Out of memory while trying to allocate 2.00GiB.", "unknown", 2 * GIB, "Transform fewer"),
         (COPY, "unknown", None, "a batch at a time"),
         (allocator("20.00GiB", "1.00GiB") + COPY, "single_tensor", 20 * GIB, "a batch at a time"),
+        (allocator("21474836480 Bytes", "1.00GiB") + COPY, "single_tensor", 20 * GIB, "a batch at a time"),
         (allocator("64.00MiB", "15.99GiB") + COPY, "device_already_full", 64 * MIB, "with .numpy()"),
         (graph(40) + BUFFER, "program_too_large", 64 * MIB, "Results take the most"),
         (BUFFER + graph(40), "program_too_large", 64 * MIB, "Results take the most"),

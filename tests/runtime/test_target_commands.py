@@ -70,3 +70,18 @@ def test_values_that_xla_computes_again_are_reported():
 
     assert "*.remat" in notes_at(1 << 22)
     assert "*.remat" not in notes_at(1 << 12)
+
+
+@pytest.mark.slow
+def test_a_dump_with_a_custom_call_is_planned_from_its_proto(tmp_path):
+    """JAX 0.11 gives such a call empty tilings, which it cannot hand to the GPU's plugin."""
+    from jaxlib import _hlo
+
+    module = _hlo.hlo_module_from_text(
+        "HloModule f\nENTRY main {\n  x = f32[1024]{0} parameter(0)\n  ROOT y = f32[1024]{0} custom-call(x), "
+        'custom_call_target="xla_ffi_python_gpu_callback", operand_layout_constraints={f32[1024]{0}}, '
+        "api_version=API_VERSION_TYPED_FFI, backend_config={index = 0 : ui64}\n}\n"
+    )
+    (tmp_path / "f.hlo.pb").write_bytes(module.as_serialized_hlo_module_proto())
+    with hloscope.target("rtx-pro-6000"):
+        assert hloscope.load(tmp_path).allocated_bytes == 2 * 4096

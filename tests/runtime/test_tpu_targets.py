@@ -65,6 +65,9 @@ def test_the_metadata_query_the_lock_and_the_logs_are_off_before_libtpu_loads(en
         ("tpu-v4", "v4:1x1x1", (1, 1, 1), "megacore"),
         ("tpu-v4-16", "v4:2x2x4", (2, 2, 1), "megacore"),
         ("tpu-v5p-4", "v5p:2x2x1", (2, 2, 1), "default"),
+        ("tpu7x", "tpu7x:1x1x1", (1, 1, 1), "default"),
+        ("tpu7x-8", "tpu7x:2x2x1", (2, 2, 1), "default"),
+        ("tpu-7x-32", "tpu7x:2x2x4", (2, 2, 1), "default"),
     ],
 )
 def test_a_name_asks_for_its_slice(monkeypatch, name, topology, host, chip):

@@ -11,7 +11,7 @@ import re
 _DIGITS = r"\d{1,20}(?:\n\d{1,20})?"
 """These digits may be wrapped, so the pattern is used only where a unit or a word shows the number's end."""
 _NUMBER = rf"-?{_DIGITS}(?:\.\d{{1,6}}(?:\n\d{{1,6}})?)?"
-_SIZE = rf"({_NUMBER}(?:[KMGT](?:iB|B)?|[PE]iB|bytes|B))"
+_SIZE = rf"({_NUMBER}(?:[KMGT](?:iB|B)?|[PE]iB|[Bb]ytes|B))"
 _COUNT = rf"({_DIGITS})"
 _BARE = r"(\d{1,20})(?!\d|[-:.,/]\d)"
 """This matches a number that ends its line.

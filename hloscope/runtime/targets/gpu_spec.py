@@ -27,6 +27,8 @@ _BY_CAPABILITY = {  # KiB of shared memory for a core and for a block, threads a
     (8, 9): (100, 99, 1536, 128),
     (9, 0): (228, 227, 2048, 128),
     (10, 0): (228, 227, 2048, 128),
+    (10, 3): (228, 227, 2048, 128),
+    (12, 0): (128, 99, 1536, 128),
 }
 _OF_ONE_GPU = (
     "shared_memory_per_core",

@@ -15,7 +15,7 @@ from hloscope.parse.target import gpu_spec_fields, parse_device, parse_target
 from hloscope.runtime.script.environment import pool_here
 from hloscope.runtime.targets.gpu_spec import fields_of, spec_text
 
-_NAME = re.compile(r"(?P<device>tpu-.+?|.+?)(?:(?:x|(?<=[4ep])-)(?P<count>\d{1,9}))?")
+_NAME = re.compile(r"(?P<device>tpu-.+?|.+?)(?:(?:x|(?<=[4ep])-|(?<=7x)-)(?P<count>\d{1,9}))?")
 _LONGEST_SPEC = 100_000
 """No more characters of a spec are read. A real one has about 5,000."""
 _MOST_DEVICES = 16384
@@ -78,12 +78,13 @@ def as_run(target: Target, record: Record) -> Target:
 
 
 def tpu_topology(device: Device, count: int) -> str:
-    """Returns the squarest slice of `count` chips. v4 and v5p are joined in three dimensions, the others in two."""
+    """Returns the squarest slice of `count` devices. v5e and v6e are joined in two dimensions, others in three."""
     generation = device.name.removeprefix("tpu-")
     if count.bit_count() != 1:
-        raise HloscopeError(f"A slice of {device.name} has 1, 2, 4, 8 or another power of two of chips, not {count}.")
-    is_cube = generation in ("v4", "v5p")
-    sides = [1, 1, 1] if is_cube else [1, 1]
+        raise HloscopeError(f"A slice of {device.name} has 1, 2, 4, 8 or another power of two of devices, not {count}.")
+    sides = [1, 1] if generation in ("v5e", "v6e") else [1, 1, 1]
+    if generation == "7x":  # each chip is two devices
+        generation, count = "tpu7x", max(count // 2, 1)
     for doubling in range(count.bit_length() - 1):
         sides[doubling % len(sides)] *= 2
     return f"{generation}:{'x'.join(map(str, sorted(sides) if min(sides) > 1 else sides))}"

@@ -21,21 +21,21 @@ _LIBTPU_VARIABLES = {
 # A new process gets these. Unless told otherwise, JAX starts a TPU back end wherever libtpu is installed.
 ENVIRONMENT = {**_LIBTPU_VARIABLES, "JAX_PLATFORMS": "cpu"}
 
-_POD_CHIPS = {"v4": 4096, "v5e": 256, "v5p": 8960, "v6e": 256}
+_POD_DEVICES = {"v4": 4096, "v5e": 256, "v5p": 8960, "v6e": 256, "tpu7x": 18432}
 _HOST_SHAPE = (2, 2, 1)
 
 
 def devices_of(target: Target) -> list[Any]:
-    """Returns one JAX device for each chip of the target. They can be compiled for, and cannot run anything."""
+    """Returns the JAX devices of the target. They can be compiled for, and cannot run anything."""
     generation = target.spec.partition(":")[0]
-    if target.count > _POD_CHIPS[generation]:
+    if target.count > _POD_DEVICES[generation]:
         raise HloscopeError(
-            f"{target.name} has no topology: a whole TPU {generation} pod has {_POD_CHIPS[generation]:,} chips. "
+            f"{target.name} has no topology: a whole TPU {generation} pod has {_POD_DEVICES[generation]:,} chips. "
             "Plan for one slice of the job."
         )
     os.environ.update(_LIBTPU_VARIABLES)
     try:
-        return list(_chips(target.spec))
+        return list(_chips(target.spec)[: target.count])  # the smallest slice of TPU7x has two
     except (ImportError, RuntimeError) as error:
         raise HloscopeError(
             f"Planning for {target.name} needs JAX and the libtpu that matches it, on x86-64 Linux. "
