@@ -126,11 +126,6 @@ def split_profile(file: DumpFile) -> str:
             name = f"module_{max(outline.number, 0):04}.{module}.{stage}_optimizations.hlo.pb"
             seen[name] += 1  # a module from the compilation cache keeps the id that another process gave it
             copy_into(folder, f"run-{seen[name]}/{name}" if seen[name] > 1 else name, [proto])
-        if not seen:
-            raise HloscopeError(
-                f"{file}: this profile holds no module. Record it with jax.profiler.trace around a compiled call, "
-                "and leave enable_hlo_proto on."
-            )
     return folder
 
 

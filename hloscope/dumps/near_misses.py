@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from hloscope.dumps.files import DumpFile, module_number
+from hloscope.dumps.files import PROFILE_NAME, DumpFile, module_number
 from hloscope.dumps.grouping import head_of
 
 HOW_TO_DUMP = "To make a dump, run the program with XLA_FLAGS=--xla_dump_to=DIR."
@@ -15,6 +15,10 @@ _MLIR = (
     'XLA_FLAGS=--xla_dump_to=DIR, or pass the Lowered to hloscope.analyze. as_text("hlo") gives unoptimised HLO.'
 )
 _BY_NAME = {
+    PROFILE_NAME.pattern: (
+        "a profile with no module in it. Record it with jax.profiler.trace around a compiled call, and leave "
+        "enable_hlo_proto on."
+    ),
     r"(?:hlo|module_\d+.*)\.(?:pbtxt|proto)(?:\.gz)?$": f"protos in a form other than *.hlo.pb. {_AS_TEXT}",
     r"module_\d+.*\.(?:html|dot)$": f"HLO graphs, which hloscope does not read. {_AS_TEXT}",
     r"\.(?:mlir|mlirbc|stablehlo)$": _MLIR,

@@ -161,10 +161,20 @@ def test_changed_bytes_give_a_result_or_our_own_error(tmp_path):
     assert refused
 
 
-@pytest.mark.parametrize(("data", "cause"), [(b"\n\3\x12\1a", "holds no module"), (b"\n\x20\x12", "cut short")])
+@pytest.mark.parametrize(
+    ("data", "cause"), [(b"\n\3\x12\1a", "a profile with no module"), (b"\n\x20\x12", "cut short")]
+)
 def test_a_profile_without_modules_says_why(cli, tmp_path, data, cause):
     written(tmp_path, "host.xplane.pb", data)
     assert (result := cli("explain", tmp_path)).status == 2 and cause in result.err
+
+
+def test_a_whole_dump_comes_before_an_empty_profile_and_a_lone_proto(tmp_path):
+    (folder := tmp_path / "a").mkdir()
+    written(tmp_path, "host.xplane.pb", b"\n\3\x12\1a")
+    written(folder, NAME, PROTO)
+    shutil.copytree(FOLDER, tmp_path / "z")
+    assert explain_path(tmp_path).dump.unoptimised
 
 
 @pytest.mark.slow

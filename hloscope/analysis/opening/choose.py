@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from hloscope.dumps.files import ASSIGNMENT, ModuleFiles
+from hloscope.dumps.files import ASSIGNMENT, BEFORE, ModuleFiles
 from hloscope.dumps.text import read_text
 from hloscope.frameworks.clusters import cluster_of
 from hloscope.frameworks.names import is_module_in_log, is_module_named, short_module_name
@@ -128,11 +128,11 @@ def largest(modules: Sequence[ModuleFiles]) -> ModuleFiles:
     if len(modules) == 1:
         return modules[0]
 
-    def rank(module: ModuleFiles) -> tuple[int, bool]:
+    def rank(module: ModuleFiles) -> tuple[int, bool, bool]:
         if (size_bytes := skim_allocated_bytes(module)) is not None:
-            return size_bytes, True
+            return size_bytes, True, BEFORE in module.files  # a profile beside a dump has its modules again
         header = read_text(module.main_file, head_bytes=_HEADER_BYTES).partition("\n")[0]
         sizes = [parse_shape(text).logical_bytes for text in _ARRAY.findall(header.partition("computation_layout=")[2])]
-        return sum(sizes), False
+        return sum(sizes), False, False
 
     return max(modules, key=rank)
