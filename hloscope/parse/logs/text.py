@@ -35,7 +35,7 @@ _WRAP, _END = "\x01", "\x02"  # free, since `unwrap` removes them
 _WRAPPED_DIGITS = re.compile(r"\n(?<=\d\n)(?=\d{1,20}$)", re.M)
 _MAY_BE_WRAP = re.compile(r"\n(?<=\d\n)[ \t]{0,80}(?=\d|\Z)")
 # What follows could be taken for more digits or for a unit, as the B of "Buffer".
-_NUMBER_END = re.compile(r"(\d)\s{1,200}(?=\d|\Z|[KMGT](?!i?B?(?![A-Za-z]))|B[A-Za-z])")
+_NUMBER_END = re.compile(r"(\d)\s{1,200}(?=\d|\Z|[KMGT](?!i?B?(?![A-Za-z]))|B(?!ytes)[A-Za-z])")
 _SQUEEZE = {**dict.fromkeys([*range(0x21), 0xA0]), ord(_WRAP): "\n", ord(_END): " "}
 
 

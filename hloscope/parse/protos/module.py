@@ -154,7 +154,7 @@ class _Printer:
         timed = [
             (at, Event(is_free, number, index))
             for number, instruction in instructions.items()
-            for at, is_free, index in self._events.get(instruction.id) or self._events.get(instruction.name, ())
+            for at, is_free, index in self._events.get(instruction.id) or self._events.get(instruction.name, [])
         ]
         return [event for _, event in sorted(timed)]
 

@@ -17,7 +17,7 @@ LOCAL_ID = 0xFFFFFFFF
 class Event(NamedTuple):
     is_free: bool
     instruction: int
-    index: tuple[int, ...]
+    shape_index: tuple[int, ...]
 
 
 def traced_order(instructions: Mapping[int, Any], events: Iterable[Event]) -> list[int]:
@@ -47,7 +47,7 @@ def _readers(
     event: Event, instructions: Mapping[int, Any], operands: Mapping[int, list[int]], users: Mapping[int, Sequence[int]]
 ) -> Iterator[int]:
     """Follows a value through the instructions that only hand it on."""
-    pending, seen = [(event.instruction, event.index)], set()
+    pending, seen = [(event.instruction, event.shape_index)], set()
     while pending:
         holder, index = pending.pop()
         for user in users[holder]:
