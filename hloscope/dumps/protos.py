@@ -18,7 +18,7 @@ from hloscope.parse.protos.module import Outline, ProtoText, outline_of, proto_a
 
 MAX_PROTO_BYTES = 2 * GIB
 """Protobuf can write no larger message."""
-_BLOCK_BYTES = 32 * MIB
+_BLOCK_BYTES = MIB
 _HEAD_BYTES = 16
 # Every proto that is read starts with field 1 and its length. A module's name, or a plane's id or name, follows.
 _FIRST_FIELD = re.compile(rb"\n([\x80-\xff]{0,9}[\x01-\x7f])[^\0]")
@@ -30,8 +30,7 @@ _NAME_BYTES = 4096
 def proto_text(file: DumpFile) -> str:
     """Returns the part of a proto that `file` stands for, as the text that XLA would have dumped."""
     with reading(file):
-        changed = None if file.data is not None else os.stat(file.path).st_mtime_ns
-        text = _printed(file._replace(part=None), changed)
+        text = _printed(*_key(file))
     return text.assignment if file.part == ASSIGNMENT else text.hlo
 
 
@@ -59,26 +58,37 @@ def starts_as_module(file: DumpFile) -> bool:
 
 
 def proto_bytes(file: DumpFile) -> bytes:
-    """Measures a compressed file before it keeps any of it, and refuses what it can by the first bytes alone."""
+    if problem := _size_problem(*_key(file)):
+        raise FormatError(problem)
+    with _opened(file) as raw, decompressed(raw) as plain:
+        return plain.read()
+
+
+@lru_cache(maxsize=2)
+def _size_problem(file: DumpFile, _changed: int | None) -> str | None:
+    """Refuses what it can by the first bytes alone, and measures a compressed file without keeping any of it."""
     with _opened(file) as raw:
         size_bytes = raw.seek(0, io.SEEK_END)
         raw.seek(0)
         with decompressed(raw) as plain:
             head = plain.read(_HEAD_BYTES)
             if (first := _FIRST_FIELD.match(head)) is None:
-                raise FormatError("it does not start as XLA's protos do" if head else "it is empty")
+                return "it does not start as XLA's protos do" if head else "it is empty"
             stated_bytes = sum((byte & 0x7F) << (7 * at) for at, byte in enumerate(first[1]))
             if plain is not raw:
                 size_bytes = len(head)
                 while max(size_bytes, stated_bytes) <= MAX_PROTO_BYTES and (block := plain.read(_BLOCK_BYTES)):
                     size_bytes += len(block)
-        if max(size_bytes, stated_bytes) > MAX_PROTO_BYTES:
-            raise FormatError(f"it is larger than {format_bytes(MAX_PROTO_BYTES)}, the limit of any proto")
-        if stated_bytes > size_bytes:
-            raise FormatError(f"it is cut short after {size_bytes:,} of at least {stated_bytes:,} bytes")
-        raw.seek(0)
-        with decompressed(raw) as plain:
-            return plain.read()
+    if max(size_bytes, stated_bytes) > MAX_PROTO_BYTES:
+        return f"it is larger than {format_bytes(MAX_PROTO_BYTES)}, the limit of any proto"
+    if stated_bytes > size_bytes:
+        return f"it is cut short after {size_bytes:,} of at least {stated_bytes:,} bytes"
+    return None
+
+
+def _key(file: DumpFile) -> tuple[DumpFile, int | None]:
+    """What is remembered of a file holds for each of its parts, until the file is changed."""
+    return file._replace(part=None), None if file.data is not None else os.stat(file.path).st_mtime_ns
 
 
 def _opened(file: DumpFile) -> IO[bytes]:

@@ -57,7 +57,7 @@ def split_proto(data: bytes) -> tuple[bytes, bytes]:
 def outline_of(data: bytes) -> Outline:
     """Tells what a proto holds, without decoding its computations."""
     module_data, assignment = split_proto(data)
-    module = decode("Module", module_data)
+    module = decode("ModuleHead", module_data)
     return Outline(checked_name(module.name), module.id, bool(module.schedule.sequences), bool(assignment))
 
 

@@ -17,6 +17,7 @@ _MESSAGES = {
     "Module": """name 1 string, computations 3 bytes*, signature 4 Signature, id 5 int64, entry_id 6 int64,
         schedule 7 Schedule, aliases 8 Aliases, output_sharding 12 Sharding, argument_shardings 14 Sharding*,
         devices 15 Devices, stacks 17 Stacks, donors 18 Donors, frontend 19 Frontend, payloads 22 bytes*""",
+    "ModuleHead": "name 1 string, id 5 int64, schedule 7 Schedule",
     "Signature": "arguments 1 bytes*, result 2 bytes",
     "Schedule": "sequences 1 ScheduleEntry*",
     "ScheduleEntry": "computation_id 1 int64, instruction_ids 2 Numbers",
