@@ -18,7 +18,10 @@ _REACH = 300
 _MOST_LINES = 50
 """No more lines of a piece are weighed, so that a log of nothing else is still read quickly."""
 _LACK = re.compile(
-    r"out of (?:\w+ ){0,2}memory|\boom\b|resource.?exhausted|memoryerror|insufficient|not (?:have )?enough|exceed"
+    r"out of (?:\w+ ){0,2}memory|\boom\b|resource.?exhausted|memoryerror|insufficient|not (?:have )?enough"
+    # What is exceeded must be a memory or a size.
+    r"|(?<!not )(?<!never )exceed(?=.{0,60}(?:memory|hbm|ram\b|\d ?(?:[kmgt]i?b|bytes)\b))"
+    r"|(?:memory|hbm) \w{0,9} ?exceeded"
     r"|(?:fail\w{0,3}|unable|cannot|can't|could not|couldn't) (?:to )?(?:allocate|reserve|fit)|allocation fail",
     re.I,
 )
