@@ -1,11 +1,11 @@
-"""Says what a path holds instead, where it holds no text dump."""
+"""Says what a path holds instead, where it holds no dump."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
 
-from hloscope.dumps.files import DumpFile, module_number
+from hloscope.dumps.files import PROFILE_NAME, DumpFile, module_number
 from hloscope.dumps.grouping import head_of
 
 HOW_TO_DUMP = "To make a dump, run the program with XLA_FLAGS=--xla_dump_to=DIR."
@@ -15,8 +15,12 @@ _MLIR = (
     'XLA_FLAGS=--xla_dump_to=DIR, or pass the Lowered to hloscope.analyze. as_text("hlo") gives unoptimised HLO.'
 )
 _BY_NAME = {
-    r"(?:hlo|module_\d+.*)\.(?:pb|pbtxt|proto)(?:\.gz)?$": f"HLO protos, and hloscope reads text. {_AS_TEXT}",
-    r"module_\d+.*\.(?:html|dot)$": f"HLO graphs, and hloscope reads text. {_AS_TEXT}",
+    PROFILE_NAME.pattern: (
+        "a profile with no module in it. Record it with jax.profiler.trace around a compiled call, and leave "
+        "enable_hlo_proto on."
+    ),
+    r"(?:hlo|module_\d+.*)\.(?:pbtxt|proto)(?:\.gz)?$": f"protos in a form other than *.hlo.pb. {_AS_TEXT}",
+    r"module_\d+.*\.(?:html|dot)$": f"HLO graphs, which hloscope does not read. {_AS_TEXT}",
     r"\.(?:mlir|mlirbc|stablehlo)$": _MLIR,
     r"\.(?:7z|rar)$": "an archive of a kind that hloscope cannot open. Unpack it, or pack it as zip or tar.",
 }
