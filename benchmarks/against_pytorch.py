@@ -195,8 +195,9 @@ def draw(results, picture):
     axes = figure.subplots()
     for series, marker in zip(dict.fromkeys(each["series"] for each in points), "so^D", strict=False):
         own = sorted((each["mib"] / 1024, each["ms"]) for each in points if each["series"] == series)
-        axes.plot(*zip(*own, strict=True), marker=marker, label=series)
-    axes.set(xlabel="Memory of a training step (GiB)", ylabel="Time of a step (ms)", xlim=(0, None), ylim=(0, None))
+        axes.plot(*zip(*own, strict=True), marker=marker, markersize=11 if len(own) == 1 else 5, label=series)
+    axes.set(xlabel="Memory of a training step (GiB)", ylabel="Time of a step (ms)", xlim=(0, None))
+    axes.set_ylim(0, 1.1 * max(each["ms"] for each in points))
     axes.legend(loc="lower right")
     axes.grid(alpha=0.3)
     figure.savefig(picture)

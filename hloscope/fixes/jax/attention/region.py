@@ -105,11 +105,11 @@ class Region:
     @classmethod
     def around(cls, block: Block, scores: Op, places: dict[Op, int]) -> Region:
         """dP is known only once it has met a value of the region, and then the region is followed again from both."""
-        region = cls(block, scores)._grown(places)
-        cotangent = region._find_cotangent()
-        return cls(block, scores, cotangent)._grown(places) if cotangent else region
+        region = cls(block, scores).grown(places)
+        cotangent = region.find_cotangent()
+        return cls(block, scores, cotangent).grown(places) if cotangent else region
 
-    def _grown(self, places: dict[Op, int]) -> Region:
+    def grown(self, places: dict[Op, int]) -> Region:
         (first,) = self.scores.outputs
         self.layouts[first] = tuple(whole(at, size) for at, size in enumerate(first.shape))
         if self.cotangent:
@@ -193,7 +193,7 @@ class Region:
         is_over_keys = layouts.joined(layout[at] for at in contracted[side]) == self.keys
         return Product(weights, Placed(other, other_layout), Placed(op.outputs[0], result), is_over_keys)
 
-    def _find_cotangent(self) -> Placed | None:
+    def find_cotangent(self) -> Placed | None:
         """It is the product from which a whole array comes into the region, after the softmax's exponential."""
         first_exponential = next((at for at, op in enumerate(self.ops) if op.name in ("exp", "exp2")), len(self.ops))
         late = set(self.ops[first_exponential:])
