@@ -13,6 +13,8 @@ def with_quotes(explanation: Explanation, dump_directory: str) -> Explanation:
     """Returns the same explanation, whose record holds those lines as they are now."""
     sources = {source for finding in explanation.findings for source in finding.sources}
     sources.update(buffer.source for buffer in live_at_peak(explanation) if buffer.source)
+    if explanation.record.resident:
+        sources.update(row.source for row in explanation.record.resident.rows if row.source)
     source_text = SourceText(dump_directory, None, {})
     quotes: dict[str, dict[int, str]] = {}
     for source in sources:

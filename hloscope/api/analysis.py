@@ -22,6 +22,7 @@ from hloscope.dumps.source_text import SourceText
 from hloscope.model.eager import Eager
 from hloscope.model.findings import LiveBuffer
 from hloscope.model.record import Record
+from hloscope.model.resident import Resident
 from hloscope.model.roles import Layer
 from hloscope.model.sharding import Sharding
 from hloscope.model.targets import Target
@@ -80,6 +81,12 @@ class Analysis:
         self.footprint: Footprint | None = explanation.footprint
         self.versions: dict[str, str] = dict(explanation.record.versions)
         self.notes: list[str] = list(explanation.notes)
+
+    @property
+    def resident(self) -> list[Resident] | None:
+        """Returns the arrays on the device by the variable that holds them, largest first, if a capture saw any."""
+        residency = self._explanation.record.resident
+        return residency.rows if residency else None
 
     @cached_property
     def live_at_peak(self) -> list[LiveBuffer]:

@@ -15,6 +15,7 @@ from hloscope.runtime.block import dumping
 from hloscope.runtime.compiling import has_modules
 from hloscope.runtime.in_process import explain_block, explain_subject
 from hloscope.runtime.recognise import subject_for
+from hloscope.runtime.resident.block import watching
 from hloscope.runtime.script.command import new_run_folder
 
 
@@ -67,7 +68,7 @@ def capture(directory: Path) -> Iterator[Capture]:
 
     Raises `HloscopeError` if the block compiled nothing. JAX's in-memory caches are cleared on entry. Threads
     that the block starts are included, and other threads are not. Inside `target`, the block runs and is dumped as
-    usual, and `analysis` is the target's plan of that dump.
+    usual, and `analysis` is the target's plan of that dump. `analysis.resident` lists the arrays left on the device.
 
     >>> import jax, tempfile
     >>> with capture(tempfile.mkdtemp()) as captured:
@@ -77,12 +78,13 @@ def capture(directory: Path) -> Iterator[Capture]:
     """
     folder = new_run_folder(os.fspath(directory))
     result = Capture(folder)
+    counts: dict[str, Any] = {}
     try:
-        with dumping(folder):
+        with dumping(folder), watching(counts):
             yield result
     except BaseException:
         with contextlib.suppress(HloscopeError):  # the block's own error matters more
-            result._analysis = _analyse_block(directory, folder, has_failed=True)
+            result._analysis = _analyse_block(directory, folder, counts, has_failed=True)
         raise
     if not has_modules(folder):
         os.rmdir(folder)
@@ -92,11 +94,11 @@ def capture(directory: Path) -> Iterator[Capture]:
             "that was traced earlier inside another tf.function, as by a first Keras fit(), call model.compile() "
             "again inside the block, or use analyze(model, x, y) or `hloscope run`."
         )
-    result._analysis = _analyse_block(directory, folder, has_failed=result._has_failed)
+    result._analysis = _analyse_block(directory, folder, counts, has_failed=result._has_failed)
 
 
-def _analyse_block(directory: Path, folder: str, *, has_failed: bool) -> Analysis:
-    return as_analysis(Analysis(*explain_block(os.fspath(directory), folder, has_failed=has_failed)), None)
+def _analyse_block(directory: Path, folder: str, counts: dict[str, Any], *, has_failed: bool) -> Analysis:
+    return as_analysis(Analysis(*explain_block(os.fspath(directory), folder, counts, has_failed=has_failed)), None)
 
 
 def _analyse(fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], *, steps: int) -> Analysis:

@@ -45,15 +45,19 @@ class LogDiagnosis:
         lists = {"failures": plain(self.failures), "warnings": plain(self.warnings), "notes": plain(self.notes)}
         return {"schema": SCHEMA, **lists, "analysis": self.analysis and self.analysis.to_dict()}
 
-    def _parts(self) -> list[Any]:
-        from hloscope.render.terminal.explanation import explanation_parts
+    def _parts(self, otherwise: Analysis | None = None) -> list[Any]:
+        """`otherwise` is shown if the log names no module of the dump."""
+        from hloscope.render.terminal.explanation import program_parts, with_resident
         from hloscope.render.terminal.log import log_parts
 
         parts = list(log_parts(self.failures, self.warnings, self.notes, has_dump=self.analysis is not None))
+        analysis = self.analysis or otherwise
+        if analysis is None:
+            return parts
         # An innocent program's findings would only mislead.
-        if self.analysis and self.failures[-1].verdict != "device_already_full":
-            parts += ["", *explanation_parts(self.analysis._explanation, self.analysis._source_text)]
-        return parts
+        if not self.analysis or self.failures[-1].verdict != "device_already_full":
+            parts += ["", *program_parts(analysis._explanation, analysis._source_text)]
+        return list(with_resident(parts, analysis._explanation, analysis._source_text))
 
     def __repr__(self) -> str:
         from hloscope.render.terminal.explanation import as_text

@@ -11,6 +11,7 @@ from hloscope.api.targets import current_target
 from hloscope.fixes.plan import add_plans, read_plans
 from hloscope.model.devices import find_device
 from hloscope.model.errors import HloscopeError
+from hloscope.model.resident import Residency
 from hloscope.model.script import PLAN_NAME
 from hloscope.model.targets import Target
 from hloscope.runtime.agent.gpu import card
@@ -34,6 +35,8 @@ class Run:
     target: Target | None
     plan_path: str | None
     """A search has written its edits here."""
+    resident: Residency | None
+    """These are the arrays of a command that compiled nothing. Otherwise the analysis has them."""
 
 
 def run_and_explain(job: Job, say: Say) -> Run:
@@ -50,7 +53,9 @@ def run_and_explain(job: Job, say: Say) -> Run:
     analysis = Analysis(*finished.explained) if finished.explained else None
     plan_path = _plan_path(finished) if job.script and job.script.searches else None
     diagnosis = _diagnosis(finished, say, has_dump=finished.explained is not None and target is None)
-    return Run(finished.outcome, finished.folder, analysis, diagnosis, finished.followed, target, plan_path)
+    return Run(
+        finished.outcome, finished.folder, analysis, diagnosis, finished.followed, target, plan_path, finished.resident
+    )
 
 
 def _local_card() -> Target | None:

@@ -133,7 +133,7 @@ def _show(result: Run, arguments: argparse.Namespace) -> None:
         failures = diagnosis.to_dict()["failures"] if diagnosis else []
         programs = [dataclasses.asdict(program) for _, program in result.followed.programs]
         common.print_json(analysis.to_dict() | {"failures": failures, "programs": programs})
-    elif analysis or diagnosis:
+    elif analysis or diagnosis or result.resident:
         _show_text(result, stderr=as_json)
 
 
@@ -158,12 +158,14 @@ def _suggest(result: Run, arguments: argparse.Namespace, command: list[str]) -> 
 
 
 def _show_text(result: Run, *, stderr: bool) -> None:
-    from hloscope.render.terminal.explanation import explanation_parts, show
+    from hloscope.render.terminal.explanation import explanation_parts, resident_parts, show
 
     analysis, diagnosis = result.analysis, result.diagnosis
-    parts = ["", *diagnosis._parts()] if diagnosis else []
-    if analysis and not (diagnosis and diagnosis.analysis):
+    parts = ["", *diagnosis._parts(analysis)] if diagnosis else []
+    if analysis and not diagnosis:
         parts += ["", *explanation_parts(analysis._explanation, analysis._source_text)]
+    elif result.resident:
+        parts += ["", *resident_parts(result.resident, None, None)]
     show(parts, stderr=stderr)
 
 

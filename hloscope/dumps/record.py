@@ -18,6 +18,7 @@ from hloscope.model.eager import EagerOp, EagerRun, EagerSide, MeasuredStep
 from hloscope.model.errors import FormatError, HloscopeError
 from hloscope.model.hlo import Source
 from hloscope.model.record import Ending, GpuReading, Record
+from hloscope.model.resident import Holding, ProgramNeed, Residency, Resident
 
 FORMAT = 1
 Json = dict[str, Any]
@@ -48,12 +49,14 @@ def save_module(module: ModuleFiles, directory: str, record: Record | None = Non
         name = re.sub(r"\.(gz|bz2|xz|zst)$", "", os.path.basename(file.path))
         write_atomically(os.path.join(directory, name), read_text(file))
     if run := find_run(module.directory):
-        readings = run.get("gpu", {})
-        own = readings.get(os.path.basename(module.directory)) or readings.get(".")
+        own = _of_process(run, "gpu", module.directory)
         entry, key = (
             {**run, "folder": ".", "gpu": {".": own} if own else {}},
             module_key(module.directory, module.number),
         )
+        entry.pop("resident", None)
+        if arrays := _of_process(run, "resident", module.directory):
+            entry["resident"] = {".": arrays}
         if entry.pop("named_module", key) != key:
             entry.pop("argument_names", None)
         if run.get("out_of_memory_in") == key:
@@ -97,8 +100,8 @@ def record_from(run: Json, module_directory: str, number: int | None = None) -> 
     """Returns what a run's entry says about the process that dumped into `module_directory`."""
     key = module_key(module_directory, number)
     try:
-        readings, settings = run.get("gpu", {}), run.get("pool_settings")
-        reading = readings.get(key.partition("/")[0]) or readings.get(".")
+        reading, settings = _of_process(run, "gpu", module_directory), run.get("pool_settings")
+        arrays = _of_process(run, "resident", module_directory)
         # A run that has several modules says whose arguments it names.
         names = run.get("argument_names", {}) if run.get("named_module", key) == key else {}
         ending = None
@@ -123,9 +126,57 @@ def record_from(run: Json, module_directory: str, number: int | None = None) -> 
             pool_settings=None if settings is None else {str(name): str(value) for name, value in settings.items()},
             argument_names={int(parameter): str(name) for parameter, name in names.items()},
             ending=ending,
+            resident=_residency(arrays) if arrays else None,
         )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         return Record(notes=(f"{RECORD_NAME} is damaged ({error!r}). Its measurements are left out.",))
+
+
+def _of_process(run: Json, key: str, module_directory: str) -> Any:
+    by_process = run.get(key, {})
+    return by_process.get(os.path.basename(os.path.abspath(module_directory))) or by_process.get(".")
+
+
+def _residency(stored: Json) -> Residency:
+    steps, totals = (tuple(map(int, stored[key])) for key in ("steps", "totals"))
+    holdings = tuple(map(_holding, stored["holdings"]))
+    if len(totals) != len(steps) or any(len(each.history) not in (0, len(steps)) for each in holdings):
+        raise ValueError("the resident arrays have not one size for each step")
+    return Residency(
+        device=str(stored["device"]),
+        holdings=holdings,
+        has_failed=bool(stored["has_failed"]),
+        before_step=stored["before_step"] and int(stored["before_step"]),
+        step_name=stored["step_name"] and str(stored["step_name"]),
+        step_source=_source(stored["step_source"]),
+        step_count=int(stored["step_count"]),
+        steps=steps,
+        totals=totals,
+        programs=tuple(
+            ProgramNeed(str(each["name"]), int(each["added_bytes"]), tuple((int(a), int(b)) for a, b in each["calls"]))
+            for each in stored["programs"]
+        ),
+    )
+
+
+def _holding(stored: Json) -> Holding:
+    row = stored["row"]
+    growth_bytes, function = row["growth_bytes"] and int(row["growth_bytes"]), row["function"] and str(row["function"])
+    sizes = int(row["bytes"]), int(row["count"])
+    return Holding(
+        Resident(str(row["name"]), *sizes, _source(row["source"]), growth_bytes, function, str(row["kind"])),
+        str(stored["variable"]),
+        bool(stored["is_argument"]),
+        {str(shape): (int(count), int(size)) for shape, (count, size) in stored["shapes"].items()},
+        tuple(map(int, stored["history"])),
+    )
+
+
+def _source(stored: Any) -> Source | None:
+    if not stored:
+        return None
+    file, line = stored
+    return Source(str(file), int(line))
 
 
 @lru_cache(maxsize=4)
@@ -186,6 +237,7 @@ def record_json(record: Record) -> Json:
         "replicas": record.replicas,
         **({"ending": record.ending.value} if record.ending else {}),
         **({"loops": {file: dict(lines) for file, lines in record.loops.items()}} if record.loops else {}),
+        **({"resident": {".": asdict(record.resident)}} if record.resident else {}),
         **({"target": record.target} if record.target else {}),
         **({} if record.pool_settings is None else {"pool_settings": dict(record.pool_settings)}),
         **({"argument_names": dict(record.argument_names)} if record.argument_names else {}),

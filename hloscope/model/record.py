@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from hloscope.model.eager import EagerSide
+from hloscope.model.resident import Residency
 
 
 class Ending(Enum):
@@ -59,6 +60,7 @@ class Record:
     loops: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
     """Each line that a remedy depends on is mapped, under its file, to the line of the Python loop around it, or to 0.
     """
+    resident: Residency | None = None
 
     @property
     def pool_limit_bytes(self) -> int | None:

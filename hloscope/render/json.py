@@ -83,6 +83,7 @@ def explanation_json(explanation: Explanation) -> Json:
         "eager": plain(explanation.eager.summary) if explanation.eager else None,
         "graph_mode_bytes": explanation.graph_mode_bytes,
         "footprint": plain(explanation.footprint),
+        "resident": plain(explanation.record.resident.rows) if explanation.record.resident else None,
         "versions": dict(explanation.record.versions),
         "allocated_by_kind": assignment.bytes_by_kind() if assignment else None,
         "other_spaces": other_spaces_json(explanation),

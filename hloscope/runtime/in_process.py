@@ -13,7 +13,7 @@ from hloscope.analysis.opening.paths import Choice, choose_module
 from hloscope.analysis.quotes import with_quotes
 from hloscope.dumps.files import ModuleFiles
 from hloscope.dumps.read import read_dump
-from hloscope.dumps.record import eager_sides_from, module_key, read_record, record_json, save_run
+from hloscope.dumps.record import Json, eager_sides_from, module_key, read_record, record_json, save_run
 from hloscope.frameworks.base import JAX, TENSORFLOW
 from hloscope.frameworks.identify import identify
 from hloscope.frameworks.names import function_name
@@ -22,6 +22,7 @@ from hloscope.model.targets import Target
 from hloscope.runtime.agent import gpu
 from hloscope.runtime.argument_names import RECENTLY_TRACED, Leaf, leaf_names, variable_names
 from hloscope.runtime.compiling import compile
+from hloscope.runtime.resident.rows import problem_notes, residency_from
 from hloscope.runtime.script.environment import pool_here
 from hloscope.runtime.subject import FunctionSubject
 from hloscope.runtime.threads import PROCESS_MODES, outside_blocks
@@ -59,10 +60,15 @@ def explain_subject(
     return choice.files, explanation
 
 
-def explain_block(directory: str, folder: str, *, has_failed: bool) -> tuple[ModuleFiles, Explanation]:
+def explain_block(directory: str, folder: str, counts: Json, *, has_failed: bool) -> tuple[ModuleFiles, Explanation]:
     """Explains what a capture left in `folder`, and adds its entry to the hloscope.json of `directory`."""
     choice = choose_main_program(folder, has_failed=has_failed)
-    explanation = _explain(choice, Record(ending=Ending.FAILED if has_failed else Ending.FINISHED), {})
+    record = Record(
+        ending=Ending.FAILED if has_failed else Ending.FINISHED,
+        resident=residency_from(counts, choice.files),
+        notes=problem_notes(counts),
+    )
+    explanation = _explain(choice, record, {})
     entry = {"folder": os.path.relpath(folder, directory), **record_json(explanation.record)}
     if explanation.record.argument_names:
         entry["named_module"] = module_key(choice.files.directory, choice.files.number)

@@ -14,6 +14,7 @@ from hloscope.model.roles import Role
 from hloscope.model.units import format_bytes, format_range
 from hloscope.render import sentences, verdicts, words
 from hloscope.render.palette import EAGER_COLOR, KIND_COLORS, ROLE_COLORS, finding_color
+from hloscope.render.report.resident import resident_data
 from hloscope.render.report.tables import Json
 from hloscope.render.terminal import sharding as terminal_sharding
 from hloscope.render.words import printable
@@ -55,6 +56,7 @@ def answer_data(explanation: Explanation, source_text: SourceText | None) -> Jso
         "conclusion_leads": not outlook.has_a_good_remedy(explanation),
         "to_shrink": pointer_to_shrink(explanation),
         "sharding": _sharding(explanation),
+        "resident": resident_data(explanation, source_text),
         "notes": _notes(explanation),
         "largest": words.largest_without_timeline(explanation, _LARGEST_SHOWN),
         "has_plan": explanation.dump.assignment is not None,

@@ -12,15 +12,17 @@ from rich.text import Text
 
 from hloscope.analysis import outlook, partial, peak
 from hloscope.analysis.explanation import Explanation
+from hloscope.analysis.resident.problems import Problem, leading_problems
 from hloscope.analysis.sharding import sharding_of
 from hloscope.analysis.shrinkable import pointer_to_shrink
 from hloscope.causes.catalog import CAUSES
 from hloscope.dumps.source_text import SourceText
 from hloscope.model.findings import Finding
+from hloscope.model.resident import Residency
 from hloscope.model.roles import Layer, Role
 from hloscope.model.sharding import Sharding
 from hloscope.model.units import counted, format_bytes
-from hloscope.render import sentences, verdicts, words
+from hloscope.render import resident, sentences, verdicts, words
 from hloscope.render.layer_rows import layer_rows
 from hloscope.render.terminal import sharding as terminal_sharding
 from hloscope.render.words import printable
@@ -28,6 +30,7 @@ from hloscope.render.words import printable
 _BAR_WIDTH = 30  # leaves room for the figure and its note on one line
 _LEAST_SHARE_SHOWN = 0.005  # a smaller role would read as 0%
 _USUAL_DEPTH = 1  # a model's blocks fit on a screen, and their parts do not
+_USUAL_TOP = 6
 _MAX_WIDTH = 120  # longer lines of prose are hard to read
 _REPR_WIDTH = 110  # fits a notebook's output cell
 _VERDICT_STYLES = {"inflated": "bold red", "depends": "bold yellow", "not_inflated": "bold green", None: "bold"}
@@ -72,7 +75,59 @@ def line(text: str, style: str = "", *, indent: int = 0) -> RenderableType:
 
 
 def explanation_parts(
-    explanation: Explanation, source_text: SourceText, *, top: int = 6, by: str | None = None, depth: int | None = None
+    explanation: Explanation,
+    source_text: SourceText,
+    *,
+    top: int = _USUAL_TOP,
+    by: str | None = None,
+    depth: int | None = None,
+) -> Iterator[RenderableType]:
+    return with_resident(program_parts(explanation, source_text, top, by, depth), explanation, source_text, top)
+
+
+def with_resident(
+    parts: Iterable[RenderableType], explanation: Explanation, source_text: SourceText, top: int = _USUAL_TOP
+) -> Iterator[RenderableType]:
+    """Puts the arrays outside the step before `parts` if they are the larger problem, and otherwise after them."""
+    residency = explanation.record.resident
+    if residency is None:
+        yield from parts
+    elif leading := leading_problems(explanation):
+        yield line(resident.LEAD, "bold red")
+        for problem in leading:
+            yield from _problem(problem, source_text)
+        yield from ("", *resident_parts(residency, explanation, source_text, top), "", *parts)
+    else:
+        yield from (*parts, "", *resident_parts(residency, explanation, source_text, top))
+
+
+def resident_parts(
+    residency: Residency, explanation: Explanation | None, source_text: SourceText | None, top: int = _USUAL_TOP
+) -> Iterator[RenderableType]:
+    yield line(resident.heading(residency), "bold")
+    grid = table(*resident.COLUMNS)
+    for cells in resident.table_rows(residency, top):
+        row(grid, *cells)
+    yield grid
+    for problem in resident.later_problems(residency, explanation):
+        yield from _problem(problem, source_text)
+
+
+def _problem(problem: Problem, source_text: SourceText | None) -> Iterator[RenderableType]:
+    yield from ("", line(problem.title, "bold red"))
+    if problem.source:
+        code = source_text.quote(problem.source) if source_text else None
+        yield line(f"{problem.source.short}  {code or ''}", "cyan", indent=3)
+    yield line(problem.summary, indent=3)
+    yield remedy_line(printable(problem.remedy), "")
+
+
+def program_parts(
+    explanation: Explanation,
+    source_text: SourceText,
+    top: int = _USUAL_TOP,
+    by: str | None = None,
+    depth: int | None = None,
 ) -> Iterator[RenderableType]:
     yield line(sentences.module_line(explanation), "dim")
     yield line(verdicts.headline(explanation), _VERDICT_STYLES[explanation.verdict])

@@ -63,3 +63,64 @@ def before_each_step(stack: ExitStack, notice: Callable[[str], None]) -> None:
         stack, "jax._src.interpreters.pxla", "MeshExecutable.create_cpp_call", lambda _: lambda *args, **kwargs: None
     )
     _patch(stack, "jax._src.pjit", "_get_fastpath_data", lambda _: lambda *args, **kwargs: None)
+
+
+def on_each_call(stack: ExitStack, after_fast: Callable[..., None], before_slow: Callable[[str, Any], None]) -> None:
+    """Follows every call of a compiled program, and leaves the C++ fast path on.
+
+    That path calls a hook with the function, its arguments, its keywords and its results. A first call, or a program
+    with effects, goes through Python instead, and `before_slow` gets the executable's name and the flat arguments.
+    """
+    state = importlib.import_module("jax._src.api")._post_hook_state
+    earlier, is_open = state.get_global(), True
+
+    def hook(function: Any, args: Any, kwargs: Any, results: Any) -> None:
+        if is_open:
+            after_fast(function, args, kwargs, results)
+        if earlier:
+            earlier(function, args, kwargs, results)
+
+    def wrap(original: Any) -> Any:
+        def call(executable: Any, *args: Any) -> Any:
+            nonlocal earlier
+            if getattr(state.get_global(), "__code__", None) != hook.__code__:  # setting jax_debug_nans replaces it
+                earlier = state.get_global()
+                state.set_global(hook)
+            before_slow(executable.name, args)
+            return original(executable, *args)
+
+        return call
+
+    def close() -> None:
+        nonlocal is_open
+        is_open = False
+        if state.get_global() is hook:
+            state.set_global(earlier)
+
+    _patch(stack, "jax._src.interpreters.pxla", "ExecuteReplicated.__call__", wrap)
+    state.set_global(hook)
+    stack.callback(close)
+
+
+def has_started() -> bool:
+    return bool(importlib.import_module("jax._src.xla_bridge")._backends)
+
+
+def array_class() -> Any:
+    return importlib.import_module("jax._src.array").ArrayImpl
+
+
+def without_key_type(value: Any) -> Any:
+    """Gives the integers that hold an array of random keys, and any other value as it is."""
+    return value._base_array if type(value).__name__ == "PRNGKeyArray" else value
+
+
+def shard_addresses(array: Any) -> dict[Any, int]:
+    """Gives the address on each device. It gives none for an array that is not computed yet, so as not to wait."""
+    try:
+        if array.is_deleted() or not array.is_ready():
+            return {}
+        shards = array._arrays if len(array.sharding.device_set) > 1 else [array]
+        return {next(iter(shard.sharding.device_set)): shard.unsafe_buffer_pointer() for shard in shards}
+    except Exception:  # the computation has failed, or the back end tells no addresses
+        return {}

@@ -17,6 +17,7 @@ from typing import Any
 
 from . import flags, jax_private
 from .patching import once_imported, patched
+from .resident.watcher import Watcher
 from .steps import StepCounter
 
 SETTINGS = "HLOSCOPE_AGENT"
@@ -41,6 +42,7 @@ class _Agent:
         self._is_dry = bool(settings.get("script") and settings["script"]["options"]["is_dry"])
         is_counted = self._mode == "dump" and settings.get("steps") and not self._is_dry
         self._counter = StepCounter(settings["steps"], self.stop) if is_counted else None
+        self._watcher = Watcher() if self._mode == "dump" and not self._is_dry else None
 
     @property
     def folder(self) -> str:
@@ -104,10 +106,17 @@ class _Agent:
             else:
                 refuse()
 
+    def _watch_arrays(self, module: str) -> None:
+        if self._watcher:
+            arrays = importlib.import_module(f".resident.{module}", __package__)
+            self._patches.enter_context(arrays.noticing_calls(self._watcher.notice))
+            self._watcher.frameworks.append(arrays.Arrays())
+
     def _prepare_jax(self) -> None:
         jax = self._prepare("jax")
         if self._mode == "dump":
             self._attempt(lambda: jax_private.keep_cache_off(self._patches))
+        self._attempt(lambda: self._watch_arrays("jax_arrays"))
         if counter := self._counter:
             self._attempt(lambda: jax_private.before_each_step(self._patches, counter.count))
         if self._settings.get("memory_fraction"):
@@ -175,6 +184,7 @@ class _Agent:
 
             self._patches.enter_context(users_lines())
             self._attempt(lambda: self._patches.enter_context(noting_variables(self._report.setdefault("inputs", {}))))
+        self._attempt(lambda: self._watch_arrays("tf_arrays"))
         if self._counter:
             from .tf_eager import function_class
 
@@ -253,7 +263,13 @@ class _Agent:
         os._exit(0)
 
     def _finish(self) -> None:
+        self._attempt(self._count_arrays)
         self._attempt(self._write_report)
+
+    def _count_arrays(self) -> None:
+        """Python keeps the traceback of an error that ends the script, and with it the variables of its functions."""
+        if self._watcher:
+            self._report["resident"] = self._watcher.finish(getattr(sys, "last_traceback", None))
 
     def _write_report(self) -> None:
         from .gpu import reading

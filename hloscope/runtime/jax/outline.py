@@ -14,6 +14,7 @@ from jax.extend import core
 
 from hloscope.frameworks.base import JAX
 from hloscope.frameworks.identify import framework_named
+from hloscope.runtime.agent.resident.jax_arrays import devices_holding, local_bytes
 from hloscope.runtime.jax.private.arrays import address_of, stored_as
 from hloscope.runtime.jax.private.programs import Program
 
@@ -67,17 +68,9 @@ def _local_shapes(program: Program) -> list[tuple[tuple[int, ...], str]]:
 
 def arrays_on(device: Any) -> list[Any]:
     """Gives one live array for each buffer in the device's own memory."""
-    placed = (
-        array
-        for array in jax.live_arrays(device.platform)
-        if device in array.sharding.device_set and array.sharding.memory_kind == device.default_memory().kind
-    )
+    placed = (array for array in jax.live_arrays(device.platform) if device in devices_holding(array.sharding))
     # A whole array and its shard may both be listed, and then the whole one is kept.
     return list({address_of(array): array for array in sorted(placed, key=size_of)}.values())
-
-
-def local_bytes(array: Any) -> int:
-    return int(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize)
 
 
 def other_live_bytes(program: Program, device: Any) -> int:

@@ -21,12 +21,14 @@ from hloscope.frameworks.base import JAX
 from hloscope.model.dump import Dump
 from hloscope.model.errors import HloscopeError
 from hloscope.model.record import Ending
+from hloscope.model.resident import Residency
 from hloscope.model.targets import Target
 from hloscope.model.units import counted
 from hloscope.runtime.agent.gpu import card
 from hloscope.runtime.agent.process import REFUSED
 from hloscope.runtime.argument_names import variable_names
 from hloscope.runtime.compiling import has_modules
+from hloscope.runtime.resident.rows import problem_notes, residency_from
 from hloscope.runtime.script.command import Outcome, new_run_folder, take_reports
 from hloscope.runtime.script.environment import (
     dropped_flags_note,
@@ -49,6 +51,8 @@ class FinishedJob:
     explained: tuple[ModuleFiles, Explanation] | None
     """None if nothing was compiled, or the dump cannot be read."""
     followed: Followed
+    resident: Residency | None = None
+    """These are the arrays of a command that compiled nothing."""
 
 
 def run_job(job: Job, say: Say) -> FinishedJob:
@@ -63,14 +67,19 @@ def run_job(job: Job, say: Say) -> FinishedJob:
     if not has_modules(folder):
         if not job.is_dry and not (job.script and outcome.status == REFUSED):
             say(_nothing_compiled_note(job, outcome))
-        return FinishedJob(outcome, folder, None, followed)
+        found = filter(None, (residency_from(report.get("resident"), None) for report in reports.values()))
+        return FinishedJob(outcome, folder, None, followed, max(found, key=lambda r: r.total_bytes, default=None))
     explained = None
     try:
         failed = None if job.is_dry else _out_of_memory_in(folder, outcome)
         choice, notes = (Choice(failed), ()) if failed else _main_program(job, folder, outcome, followed)
         dump = read_dump(choice.files)
         entry = _entry(job, folder, outcome, reports, dump) | _names(choice.files, reports, dump)
-        entry["notes"] += notes
+        process = os.path.basename(choice.files.directory)
+        counts = reports.get(process, {}).get("resident")
+        entry["notes"] += (*notes, *problem_notes(counts))
+        if residency := residency_from(counts, choice.files):
+            entry["resident"] = {process: asdict(residency)}
         if job.script:
             entry["programs"] = [asdict(program) for _, program in followed.programs]
         if job.is_dry and job.target:

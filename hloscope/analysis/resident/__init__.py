@@ -1,0 +1,1 @@
+"""Judges the arrays that stay on the device outside the step."""
