@@ -16,6 +16,7 @@ import os
 import shlex
 import shutil
 
+from hloscope.analysis.resident.problems import leading_problems
 from hloscope.api.runs import Run, run_and_explain
 from hloscope.cli import common
 from hloscope.model.errors import HloscopeError
@@ -148,7 +149,8 @@ def _suggest(result: Run, arguments: argparse.Namespace, command: list[str]) -> 
         )
     is_too_large = any(program.fits is False for _, program in result.followed.programs)
     is_out_of_memory = result.diagnosis and any(each.memory_space == "device" for each in result.diagnosis.failures)
-    if (is_too_large or is_out_of_memory) and not arguments.shrink:
+    is_elsewhere = result.analysis and leading_problems(result.analysis._explanation)
+    if (is_too_large or (is_out_of_memory and not is_elsewhere)) and not arguments.shrink:
         sizes = {"--budget": arguments.budget, "--memory-limit": arguments.memory_limit, "--target": arguments.target}
         kept = [str(word) for pair in sizes.items() if pair[1] for word in pair]
         mode = ["--dry-run", "--shrink"] if arguments.dry_run or arguments.target else ["--shrink"]

@@ -65,7 +65,7 @@ def explain_block(directory: str, folder: str, counts: Json, *, has_failed: bool
     choice = choose_main_program(folder, has_failed=has_failed)
     record = Record(
         ending=Ending.FAILED if has_failed else Ending.FINISHED,
-        resident=residency_from(counts, choice.files),
+        resident=residency_from(counts | {"has_failed": has_failed}, choice.files),
         notes=problem_notes(counts),
     )
     explanation = _explain(choice, record, {})

@@ -44,7 +44,9 @@ def problems_of(residency: Residency, explanation: Explanation | None) -> list[P
     to_host = _TO_HOST.get(explanation and explanation.framework.name or "", " or ".join(_TO_HOST.values()))
     leaks = [r for r in residency.rows if r.growth_bytes and r.bytes + _STEPS_AHEAD * r.growth_bytes >= least_bytes]
     others = [*_kept(residency, leaks), *(_copies(residency, explanation, to_host) if explanation else ())]
-    problems = [_leak(row, to_host) for row in leaks] + [each for each in others if each.bytes >= least_bytes]
+    problems = [_leak(row, residency, to_host) for row in leaks] + [
+        each for each in others if each.bytes >= least_bytes
+    ]
     return sorted(problems, key=lambda problem: -problem.bytes)
 
 
@@ -62,7 +64,7 @@ def _whole_bytes(residency: Residency) -> int:
     return residency.total_bytes + max((program.added_bytes for program in residency.programs), default=0)
 
 
-def _leak(row: Resident, to_host: str) -> Problem:
+def _leak(row: Resident, residency: Residency, to_host: str) -> Problem:
     holder = (
         "Something that no variable reaches, such as a library's cache," if row.kind == "unheld" else f"`{row.name}`"
     )
@@ -70,13 +72,17 @@ def _leak(row: Resident, to_host: str) -> Problem:
         f"{holder} holds {format_bytes(row.bytes)} in {counted(row.count, 'array')}, and grows by "
         f"{format_bytes(row.growth_bytes or 0)} with each step."
     )
+    later_steps = residency.step_count - residency.before_step if residency.before_step else 0
+    last_bytes = row.bytes + later_steps * (row.growth_bytes or 0)
+    if later_steps:
+        summary += f" By the last step that makes {format_bytes(last_bytes)} (estimated)."
     remedy = (
         f"Move each result to the host with {to_host} before you keep it. Or keep less: a running sum, or the last "
         "few in a `collections.deque(maxlen=N)`."
     )
     if row.kind in _KEPT:
         remedy += f" {_KEPT[row.kind][1]}"
-    return Problem("leak", "Arrays pile up from step to step", row.bytes, row.source, summary, remedy)
+    return Problem("leak", "Arrays pile up from step to step", last_bytes, row.source, summary, remedy)
 
 
 def _kept(residency: Residency, leaks: list[Resident]) -> Iterator[Problem]:

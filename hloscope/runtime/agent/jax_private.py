@@ -71,35 +71,56 @@ def on_each_call(stack: ExitStack, after_fast: Callable[..., None], before_slow:
     That path calls a hook with the function, its arguments, its keywords and its results. A first call, or a program
     with effects, goes through Python instead, and `before_slow` gets the executable's name and the flat arguments.
     """
-    state = importlib.import_module("jax._src.api")._post_hook_state
-    earlier, is_open = state.get_global(), True
-
-    def hook(function: Any, args: Any, kwargs: Any, results: Any) -> None:
-        if is_open:
-            after_fast(function, args, kwargs, results)
-        if earlier:
-            earlier(function, args, kwargs, results)
 
     def wrap(original: Any) -> Any:
         def call(executable: Any, *args: Any) -> Any:
-            nonlocal earlier
-            if getattr(state.get_global(), "__code__", None) != hook.__code__:  # setting jax_debug_nans replaces it
-                earlier = state.get_global()
-                state.set_global(hook)
             before_slow(executable.name, args)
             return original(executable, *args)
 
         return call
 
-    def close() -> None:
-        nonlocal is_open
-        is_open = False
-        if state.get_global() is hook:
-            state.set_global(earlier)
+    def chain(state: Any) -> Any:
+        chained = _ChainedHook(state, after_fast)
+        stack.callback(chained.close)
+        return chained
 
-    _patch(stack, "jax._src.interpreters.pxla", "ExecuteReplicated.__call__", wrap)
-    state.set_global(hook)
-    stack.callback(close)
+    if hasattr(importlib.import_module("jax._src.api"), "_post_hook_state"):  # without it, steps are not counted
+        _patch(stack, "jax._src.api", "_post_hook_state", chain)
+        _patch(stack, "jax._src.interpreters.pxla", "ExecuteReplicated.__call__", wrap)
+
+
+class _ChainedHook:
+    """Stands in for the place where JAX keeps its one hook, and puts ours before whatever JAX sets there.
+
+    JAX uses the hook for `jax_debug_nans`, and sets it to None whenever one of its own functions turns that off.
+    """
+
+    def __init__(self, state: Any, ours: Callable[..., None]) -> None:
+        self._state, self._ours, self._is_open = state, ours, True
+        self.place: Any = getattr(state, "place", state)  # a capture may run under `hloscope run`
+        self._change(lambda hook: functools.partial(self._call, hook))
+
+    def set_global(self, hook: Any) -> None:
+        self._state.set_global(functools.partial(self._call, hook))
+
+    def set_local(self, hook: Any) -> None:
+        self._state.set_local(functools.partial(self._call, hook))
+
+    def close(self) -> None:
+        """Other threads keep their own hook until JAX sets it again, and it then only passes calls on."""
+        self._is_open = False
+        self._change(lambda hook: hook.args[0] if getattr(hook, "func", None) == self._call else hook)
+
+    def _change(self, change: Callable[[Any], Any]) -> None:
+        self.place.set_global(change(self.place.get_global()))
+        if self.place.get_local() is not importlib.import_module("jax._src.config").config_ext.unset:
+            self.place.set_local(change(self.place.get_local()))
+
+    def _call(self, theirs: Any, *call: Any) -> None:
+        if self._is_open:
+            self._ours(*call)
+        if theirs:
+            theirs(*call)
 
 
 def has_started() -> bool:

@@ -17,7 +17,8 @@ from .census import Call, Piece
 
 def devices_holding(sharding: Any) -> list[Any]:
     """Lists this process's devices that have a part of an array in their own memory, as opposed to the host's."""
-    return [device for device in sharding.addressable_devices if sharding.memory_kind == device.default_memory().kind]
+    kind = getattr(sharding, "memory_kind", None)
+    return [device for device in sharding.addressable_devices if kind is None or kind == device.default_memory().kind]
 
 
 def local_bytes(array: Any) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import re
@@ -14,7 +15,7 @@ from ..patching import is_ours, is_users
 
 # IPython keeps each result under several names. They are all reported as Out[n].
 _NOTEBOOK_NAMES = re.compile(r"_{1,3}|_\d+|_oh|Out|_ih|In|_i+\d*")
-_SEES_ITS_LOCALS = frozenset({"locals", "vars", "exec", "eval"})
+_FRAMEWORK = re.compile(r"[/\\](?:jax[/\\]_src|tensorflow[/\\]python)[/\\]")
 _is_users = functools.lru_cache(maxsize=None)(is_users)
 
 
@@ -52,11 +53,13 @@ def roots(failure: Any) -> list[list[Root]]:
         for number, value in list(space["_oh"].items())
     ]
     kept = _from_first_users(_frames_of(getattr(sys, "last_traceback", None)))
+    # A framework's own functions only pass the step's arguments along.
+    libraries = [each for each in frames if each not in own and not _FRAMEWORK.search(each.f_code.co_filename)]
     return [
         variables,
         imported + outputs,
         [root for frame in kept for root in _locals(frame, "traceback")],
-        [root for frame in frames if frame not in own for root in _locals(frame, "library")],
+        [root for frame in libraries for root in _locals(frame, "library")],
     ]
 
 
@@ -70,12 +73,25 @@ def locals_of(frame: Any) -> dict[str, Any]:
         return {}
     if sys.version_info >= (3, 13):
         return dict(frame.f_locals)
-    if inspect.isroutine(frame.f_trace) or _SEES_ITS_LOCALS.intersection(frame.f_code.co_names):
+    if inspect.isroutine(frame.f_trace) or _sees_its_locals(frame.f_code):
         return {}
     snapshot = frame.f_locals
     copy = dict(snapshot)
     snapshot.clear()
     return copy
+
+
+@functools.lru_cache(maxsize=1024)
+def _sees_its_locals(code: Any) -> bool:
+    """Tells whether the code calls `locals`, `exec`, or `vars` with no argument."""
+    if not {"locals", "exec", "vars"}.intersection(code.co_names):
+        return False
+    ops = list(dis.get_instructions(code))
+    return any(
+        op.opname == "LOAD_GLOBAL"
+        and (op.argval in ("locals", "exec") or (op.argval == "vars" and "CALL" in then.opname))
+        for op, then in zip(ops, ops[1:])  # noqa: B905, RUF007 - Python 3.8 has neither `strict` nor `pairwise`
+    )
 
 
 def _stack_of(top: Any) -> list[Any]:

@@ -46,9 +46,9 @@ class Arrays:
 
 
 class _Marker:
-    """TensorFlow calls `add` with each new eager tensor, which may be a variable's handle."""
+    """TensorFlow calls `created` with each new eager tensor, which may be a variable's handle."""
 
-    def add(self, tensor: Any) -> None:
+    def created(self, tensor: Any) -> None:
         try:
             if tensor._num_elements() >= _LEAST_MARKED_ELEMENTS or tensor._datatype_enum() == _RESOURCE:
                 setattr(tensor, _MARK, users_line(sys._getframe(1)))
@@ -74,4 +74,4 @@ def noticing_calls(notice: Callable[..., None]) -> Iterator[None]:
         with patched(execute, "execute", wrap):
             yield
     finally:
-        pywrap_tfe.TFE_Py_SetEagerTensorProfiler(earlier if hasattr(earlier, "add") else None)
+        pywrap_tfe.TFE_Py_SetEagerTensorProfiler(earlier if hasattr(earlier, "created") else None)

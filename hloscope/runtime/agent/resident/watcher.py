@@ -12,7 +12,9 @@ from .census import Call, take_census
 _SHARE = 0.005
 """The censuses may take this much of the time."""
 _SAVED_SECONDS = 5.0  # the share of this long may be saved up, so that a short run has every step counted
-_FIRST_CALLS, _FIRST_SECONDS = 4, 0.5  # growth needs a few counts, so the first calls have an allowance of their own
+_FIRST_CALLS, _FIRST_CALLS_OF_A_LEAK, _FIRST_SECONDS = 4, 32, 0.5
+"""Growth needs a few counts, so the first calls have an allowance of their own, and more of them while it goes on."""
+_LEAST_GROWTH_BYTES = 1 << 16  # a list of losses grows too, but does not matter
 _MOST_SAMPLES, _MOST_PROGRAMS = 128, 64
 _OBJECTS_IN_A_STEP, _OBJECTS_AT_THE_END = 200_000, 2_000_000
 _work_seconds = getattr(time, "thread_time", time.perf_counter)
@@ -21,6 +23,7 @@ _work_seconds = getattr(time, "thread_time", time.perf_counter)
 class _Program:
     def __init__(self) -> None:
         self.calls, self.due = 0, 0.0
+        self.early_calls, self.total_bytes = _FIRST_CALLS, 0
         self.samples: list[dict[str, Any]] = []
         self.last: dict[str, Any] | None = None
         self.line: tuple[str, int] | None = None
@@ -42,7 +45,7 @@ class Watcher:
                 del self._programs[min(list(self._programs.items()), key=lambda each: each[1].calls)[0]]
             program = self._programs[name] = _Program()
         program.calls += 1
-        is_early = program.calls <= _FIRST_CALLS and self._first_seconds > 0
+        is_early = program.calls <= program.early_calls and self._first_seconds > 0
         if (is_early or time.monotonic() >= program.due) and not self._problem and self._counting.acquire(False):
             try:
                 self._sample(program, Call(arguments, results), is_early)
@@ -55,6 +58,9 @@ class Watcher:
         start, now = _work_seconds(), time.monotonic()
         census = take_census(self.frameworks, call, None, _OBJECTS_IN_A_STEP)
         program.last, program.line = census, users_line()
+        total_bytes = sum(row["bytes"] for row in census["holders"])
+        is_growing = total_bytes - program.total_bytes >= _LEAST_GROWTH_BYTES
+        program.early_calls, program.total_bytes = _FIRST_CALLS_OF_A_LEAK if is_growing else _FIRST_CALLS, total_bytes
         program.samples.append(
             {
                 "calls": {name: each.calls for name, each in list(self._programs.items())},
