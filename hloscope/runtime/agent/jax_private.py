@@ -136,12 +136,6 @@ def without_key_type(value: Any) -> Any:
     return value._base_array if type(value).__name__ == "PRNGKeyArray" else value
 
 
-def shard_addresses(array: Any) -> dict[Any, int]:
-    """Gives the address on each device. It gives none for an array that is not computed yet, so as not to wait."""
-    try:
-        if array.is_deleted() or not array.is_ready():
-            return {}
-        shards = array._arrays if len(array.sharding.device_set) > 1 else [array]
-        return {next(iter(shard.sharding.device_set)): shard.unsafe_buffer_pointer() for shard in shards}
-    except Exception:  # the computation has failed, or the back end tells no addresses
-        return {}
+def shards_of(array: Any) -> list[Any]:
+    """Gives the arrays that stand for this one on each device. JAX lists them among the live arrays too."""
+    return list(array._arrays) if len(array.sharding.device_set) > 1 and not array.is_deleted() else [array]

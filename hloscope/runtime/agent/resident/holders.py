@@ -43,6 +43,7 @@ def find_holders(
     seen: dict[int, Any] = {}  # it keeps the objects, so that no id is used twice
     for group in groups:
         # A loop's variable often names what was just appended to a list, and then the list is the holder.
+        # Such a variable still comes before an attribute or a closure.
         newest = {id(r.value[-1]) for r in group if type(r.value) in (list, collections.deque) and len(r.value) > 2}
         near: collections.deque[Any] = collections.deque()
         far: collections.deque[Any] = collections.deque()
@@ -50,13 +51,14 @@ def find_holders(
         for root in group:
             is_alias = issubclass(type(root.value), array_types) or id(root.value) in newest
             (aliases if is_alias else near).append((root.value, (root.kind, root.scope, root.name), True))
+        names = {id(value): holder for value, holder, _ in reversed(aliases)}
         while near or far or aliases:
             value, holder, is_open = (near or far or aliases).popleft()
             if id(value) in seen:
                 continue
             seen[id(value)] = value
             if issubclass(type(value), array_types):
-                found.append((value, holder))
+                found.append((value, names.get(id(value), holder) if is_open else holder))
             elif len(seen) + len(far) < most_objects:
                 parts = _parts(value, most_objects)
                 queue = far if len(parts) > _LONG else near

@@ -25,6 +25,14 @@ def local_bytes(array: Any) -> int:
     return int(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize)
 
 
+def _address(shard: Any) -> int | None:
+    """An array that is not computed yet has none, since asking could wait for it."""
+    try:
+        return int(shard.unsafe_buffer_pointer()) if not shard.is_deleted() and shard.is_ready() else None
+    except Exception:  # the computation has failed, or the back end tells no addresses
+        return None
+
+
 class Arrays:
     def __init__(self) -> None:
         self.types = (jax_private.array_class(),)
@@ -37,6 +45,7 @@ class Arrays:
         arguments, results = (self._ids(each) for each in call)
         platform = jax.default_backend()
         layouts: dict[Any, Any] = {}
+        buffers: dict[int, int] = {}
         for key, array in {id(array): array for array in (*held, *jax.live_arrays())}.items():
             # A donated argument is deleted by now, but was there before the call.
             if key not in arguments and (key in results or array.is_deleted()):
@@ -48,9 +57,11 @@ class Arrays:
                 layouts[layout] = names, sharding.shard_shape(array.shape)
             names, dimensions = layouts[layout]
             size_bytes, line = math.prod(dimensions) * dtype.itemsize, self._line(array.traceback)
-            addresses = jax_private.shard_addresses(array)
+            shards = {device: shard for shard in jax_private.shards_of(array) for device in shard.sharding.device_set}
             for device, name in names.items():
-                piece = Piece(name, addresses.get(device, key), size_bytes, dtype, dimensions, line)
+                shard = shards[device]
+                buffer = buffers.setdefault(id(shard), _address(shard) or id(shard))
+                piece = Piece(name, buffer, size_bytes, dtype, dimensions, line)
                 yield array, piece, key in arguments
 
     def _ids(self, tree: Any) -> set[int]:
