@@ -273,7 +273,8 @@ def _already_full(incident: Incident, fraction: str) -> str:
     return (
         f"{opening} what keeps the other arrays alive: a list of past results (move "
         f"them to the host with {to_host}), a second copy of the model, or {other}. If all of them are needed, keep "
-        "them in a smaller type or shard them. `hloscope run -- COMMAND` lists them by the variable that holds them."
+        "them in a smaller type or shard them."
+        + (" `hloscope run -- COMMAND` lists them by variable." if incident.client in ("", "jax", "tensorflow") else "")
     )
 
 

@@ -9,9 +9,9 @@ from typing import Any
 from ..patching import users_line
 from .census import Call, take_census
 
-_SHARE = 0.005
+_SHARE = 0.003
 """The censuses may take this much of the time."""
-_SAVED_SECONDS = 5.0  # the share of this long may be saved up, so that a short run has every step counted
+_SAVED_SECONDS = 3.0  # the share of this long may be saved up, for a short run
 _FIRST_CALLS, _FIRST_CALLS_OF_A_LEAK, _FIRST_SECONDS = 4, 32, 0.5
 """Growth needs a few counts, so the first calls have an allowance of their own, and more of them while it goes on."""
 _LEAST_GROWTH_BYTES = 1 << 16  # a list of losses grows too, but does not matter
@@ -42,7 +42,7 @@ class Watcher:
         program = self._programs.get(name)
         if program is None:
             if len(self._programs) >= _MOST_PROGRAMS:
-                del self._programs[min(list(self._programs.items()), key=lambda each: each[1].calls)[0]]
+                self._programs.pop(min(list(self._programs.items()), key=lambda each: each[1].calls)[0], None)
             program = self._programs[name] = _Program()
         program.calls += 1
         is_early = program.calls <= program.early_calls and self._first_seconds > 0
