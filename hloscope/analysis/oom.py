@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from hloscope.analysis.failures.advice import remedy_for, split_of
 from hloscope.analysis.failures.verdict import verdict_of
 from hloscope.causes.from_log import LogFinding, findings_in
-from hloscope.frameworks.locator import is_library
+from hloscope.frameworks.locator import is_library, is_own_call
 from hloscope.frameworks.pool import Pool
 from hloscope.model.hlo import Source
 from hloscope.model.log import Hint, Incident, LogBuffer
@@ -83,7 +83,7 @@ def judge(
         f"{evidence} {split_of(incident) if has_causes else ''}".rstrip(),
         remedy_for(verdict, incident, pool or Pool()),
         tuple(findings_in(incident, buffers) if has_causes else ()),
-        next((frame for frame in reversed(incident.frames) if not is_library(frame.file)), None),
+        next((f for f in reversed(incident.frames) if not is_library(f.file) and not is_own_call(f.file)), None),
         "cut" in incident.marks,
         incident.space,
     )

@@ -265,3 +265,12 @@ def test_the_search_needs_only_the_standard_library():
         "import sys; sys.path.insert(0, sys.argv[1]); import agent.resident.watcher as w; w.Watcher().finish(None)"
     )
     subprocess.run([sys.executable, "-I", "-S", "-c", program, ROOT / "hloscope" / "runtime"], check=True)
+
+
+def test_the_watchers_own_frame_is_not_the_line_that_failed():
+    log = (
+        'Traceback (most recent call last):\n  File "/home/me/train.py", line 13, in main\n    step(x)\n'
+        '  File "/src/hloscope/runtime/agent/resident/tf_arrays.py", line 68, in run\n    return original()\n'
+        "MemoryError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1024 bytes."
+    )
+    assert hloscope.read_log(log).failures[0].source == ("/home/me/train.py", 13)

@@ -10,6 +10,9 @@ from typing import Any
 
 from .patching import patched
 
+COMPILER_MODULES = ("jax._src.core", "jax._src.mesh", "jax._src.interpreters", "jax._src.stages")
+"""The classes of these modules describe programs, so the search for arrays does not enter them."""
+
 
 def _patch(stack: ExitStack, module: str, name: str, wrap: Callable[[Any], Any]) -> None:
     *classes, attribute = name.split(".")

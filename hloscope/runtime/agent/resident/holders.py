@@ -15,6 +15,7 @@ import types
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from ..jax_private import COMPILER_MODULES
 from .roots import Root, is_users_module, locals_of
 
 if TYPE_CHECKING:  # Python 3.8 cannot evaluate these
@@ -29,7 +30,7 @@ _MOST_NAMED_KEYS = 16  # a larger dictionary is a collection, not a record
 _LONG = 1000  # longer containers are searched last, since they are mostly data sets
 # These hold traced programs or the whole interpreter, and no arrays of the user's.
 _CLOSED = (
-    *("jax._src.core", "jax._src.mesh", "jax._src.interpreters", "jax._src.stages", "tensorflow.python.framework"),
+    *(*COMPILER_MODULES, "tensorflow.python.framework"),
     *("tensorflow.core", "IPython", "ipykernel", "_pytest", "logging", "typing", "_frozen_importlib"),
 )
 _SEQUENCES = (list, tuple, collections.deque, set, frozenset)
