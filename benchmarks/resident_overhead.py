@@ -2,19 +2,23 @@
 
 usage: python benchmarks/resident_overhead.py [STEPS]
 
-A difference of 1% is lost in the noise of two runs' wall times. So each step is a small real one and a sleep that
-brings it to 10 ms, and the figure is the main thread's processor time, which is where all watching is done. Runs with
-and without watching take turns, and the best of each counts. The first calls, which have an allowance, are shown apart.
+A difference of 1% is lost in the noise of two runs' wall times, so the two costs are measured apart, in the main
+thread's processor time. The counts of the arrays are timed directly, and spread over the steps. What each call pays is
+the difference between the fastest tenth of the steps with and without watching, which take turns in short blocks.
+Each step is a small real one, and a sleep that brings it to 10 ms. The first steps have an allowance, shown apart.
 """
 
-import contextlib
+import statistics
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
+from unittest import mock
 
+from hloscope.runtime.agent.resident.watcher import Watcher
 from hloscope.runtime.resident.block import watching
 
-STEP_SECONDS, FIRST_STEPS, ROUNDS = 0.01, 32, 3
+STEP_SECONDS, FIRST_STEPS, BLOCKS, BLOCK_STEPS = 0.01, 32, 30, 10
 Step = Callable[[], object]
 
 
@@ -58,31 +62,53 @@ CASES: dict[str, Callable[[], Step]] = {
 }
 
 
-def processor_seconds(step: Step, steps: int) -> float:
-    total = 0.0
+def processor_seconds(step: Step, steps: int) -> list[float]:
+    times = []
     for _ in range(steps):
         end, start = time.monotonic() + STEP_SECONDS, time.thread_time()
         step()
-        total += time.thread_time() - start
+        times.append(time.thread_time() - start)
         time.sleep(max(end - time.monotonic(), 0))
-    return total
+    return times
 
 
-def measure(make: Callable[[], Step], steps: int, *, is_watched: bool) -> tuple[float, float]:
-    step = make()
-    step()
-    with watching({}) if is_watched else contextlib.nullcontext():
-        return processor_seconds(step, FIRST_STEPS), processor_seconds(step, steps) / steps
+def counting_seconds(step: Step, steps: int) -> tuple[float, float]:
+    """Gives the time of all counts in the first steps, and then the time for each step."""
+    times, sample = [], Watcher._sample
+
+    def timed(*arguments: Any) -> None:
+        start = time.thread_time()
+        sample(*arguments)
+        times.append(time.thread_time() - start)
+
+    with mock.patch.object(Watcher, "_sample", timed), watching({}):
+        processor_seconds(step, FIRST_STEPS)
+        first_seconds = sum(times)
+        processor_seconds(step, steps)
+    return first_seconds, (sum(times) - first_seconds) / steps
+
+
+def call_seconds(step: Step) -> float:
+    plain, watched = [], []
+    with mock.patch.multiple(Watcher, _sample=lambda *arguments: None, finish=lambda *arguments: {}):
+        for _ in range(BLOCKS):
+            plain += processor_seconds(step, BLOCK_STEPS)
+            with watching({}):
+                watched += processor_seconds(step, BLOCK_STEPS)
+    return statistics.quantiles(watched, n=10)[0] - statistics.quantiles(plain, n=10)[0]
+
+
+def main(steps: int) -> None:
+    for name, case in CASES.items():
+        step = case()
+        step()
+        (first, counting), call = counting_seconds(step, steps), call_seconds(step)
+        print(
+            f"{name:32} {(call + counting) / STEP_SECONDS:.1%} of a step: {1e6 * call:.0f} microseconds for the call "
+            f"and {1e6 * counting:.0f} for counting; {1e3 * first:.0f} ms in the first {FIRST_STEPS} steps",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
-    count = int(sys.argv[1]) if sys.argv[1:] else 1000
-    for name, case in CASES.items():
-        rounds = [[measure(case, count, is_watched=each) for each in (False, True)] for _ in range(ROUNDS)]
-        plain, watched = ([min(times) for times in zip(*way, strict=True)] for way in zip(*rounds, strict=True))
-        added = watched[1] - plain[1]
-        print(
-            f"{name:32} {1e6 * added:4.0f} microseconds a step ({added / STEP_SECONDS:.1%}) on {1e6 * plain[1]:.0f}, "
-            f"and {1e3 * (watched[0] - plain[0]):.0f} ms for the first {FIRST_STEPS} steps",
-            flush=True,
-        )
+    main(int(sys.argv[1]) if sys.argv[1:] else 1000)

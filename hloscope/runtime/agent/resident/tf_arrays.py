@@ -50,7 +50,8 @@ class _Marker:
 
     def created(self, tensor: Any) -> None:
         try:
-            if tensor._num_elements() >= _LEAST_MARKED_ELEMENTS or tensor._datatype_enum() == _RESOURCE:
+            elements = tensor._num_elements()
+            if elements >= _LEAST_MARKED_ELEMENTS or (elements == 1 and tensor._datatype_enum() == _RESOURCE):
                 setattr(tensor, _MARK, users_line(sys._getframe(1)))
         except Exception:  # a line number is never worth the user's program
             return
