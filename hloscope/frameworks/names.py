@@ -66,7 +66,7 @@ def primitive(op_name: str) -> str:
 
 def op_family(op_name: str) -> str:
     """Gives the primitive without TensorFlow's counter, so that MatMul_1 and MatMul_2 are alike."""
-    return primitive(op_name).rstrip("_0123456789")
+    return re.sub(r"(_\d+)+$", "", primitive(op_name))
 
 
 def scope_path(op_name: str) -> list[str]:

@@ -25,10 +25,12 @@ def layer_rows(layer: Layer, depth: int, top: int, level: int = 0) -> Iterator[t
     notable = [child for child in layer.children if child.bytes >= _LEAST_SHARE * layer.bytes]
     alike = [child for child in notable[top : _MOST_ALIKE * top] if child.bytes >= _ALIKE * notable[0].bytes]
     shown = notable[:top] + alike
+    own = [(level, "(in no layer)" if level == 0 else "(its own)", layer.own_bytes)] if layer.own_bytes else []
     for child in shown:
+        if own and layer.own_bytes > child.bytes:
+            yield own.pop()
         yield level, child.name, child.bytes
         yield from layer_rows(child, depth if len(shown) == 1 else depth - 1, top, level + 1)
+    yield from own
     if hidden := layer.children[len(shown) :]:
         yield level, f"({counted(len(hidden), 'smaller layer')})", sum(child.bytes for child in hidden)
-    if layer.own_bytes:
-        yield level, "(in no layer)" if level == 0 else "(its own)", layer.own_bytes

@@ -24,7 +24,7 @@ _MOSTLY_STATE = (
     "smaller type (bfloat16 for the weights or for Adam's first moment)."
 )
 _MOSTLY_WEIGHTS = (
-    "Weights are {share:.0%} of it, and no remedy for activations would save much. What helps is sharding them over "
+    "{held} are {share:.0%} of it, and no remedy for activations would save much. What helps is sharding them over "
     "more devices, or a smaller type (bfloat16, or quantised weights)."
 )
 _MOSTLY_ARGUMENTS = (
@@ -117,7 +117,10 @@ def conclusion(explanation: Explanation) -> str:
 def _without_a_remedy(explanation: Explanation, roles: dict[Role, int]) -> str:
     """Only a program that is mostly its arguments and results is told that nothing would help."""
     if share := outlook.share_if_mostly(explanation, outlook.MODEL_STATE):
-        return (_MOSTLY_STATE if roles[Role.OPTIMIZER_STATE] else _MOSTLY_WEIGHTS).format(share=share)
+        if roles[Role.OPTIMIZER_STATE]:
+            return _MOSTLY_STATE.format(share=share)
+        held = "Weights and their gradients" if roles[Role.GRADIENTS] else "Weights"
+        return _MOSTLY_WEIGHTS.format(held=held, share=share)
     timeline, findings = explanation.timeline, explanation.findings
     if findings and (saved_bytes := outlook.joint_saving_bytes(explanation, explanation.diagnosis.suspects)):
         return f"Each remedy alone saves little, but together they save about {format_bytes(saved_bytes)} (predicted)."

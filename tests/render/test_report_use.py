@@ -158,10 +158,7 @@ def test_roles_layers_and_sharding_match_the_analysis(visit, report, sharded):
 
     layers = [(layer.name, format_bytes(layer.bytes)) for layer in sharded.layers.children]
     shown = page.locator(".layer").evaluate_all("(rows) => rows.map((r) => [...r.children].map((c) => c.textContent))")
-    assert [tuple(cells[:2]) for cells in shown] == [
-        *layers,
-        ("(in no layer)", format_bytes(sharded.layers.own_bytes)),
-    ]
+    assert [tuple(cells[:2]) for cells in shown] == [*layers, ("(in no layer)", format_bytes(sharded.layers.own_bytes))]
     page.click(".layer")
     expect(page.locator("#details")).to_contain_text(f"layer {layers[0][0]}: {layers[0][1]} live")
     assert set(page.locator("#buffers td:nth-child(7)").all_inner_texts()) == {layers[0][0]}
@@ -175,12 +172,61 @@ def test_the_layer_tree_opens_by_key(visit, copy_of, tmp_path):
     analysis.report(tmp_path / "r.html")
     part = analysis.layers.children[0].children[0]
     page = visit(tmp_path / "r.html")
-    page.focus(".layer")
+    page.focus(".layer[aria-expanded]")
     press(page, "ArrowRight", "ArrowDown", "Enter")
+    expect(page.locator("#step")).to_contain_text("(the peak)")
     expect(page.locator("#details")).to_contain_text(f"/{part.name}: {format_bytes(part.bytes)} live")
     press(page, "ArrowLeft", "ArrowLeft")
     expect(page.locator(".layer[aria-level='2']")).to_have_count(0)
-    expect(page.locator(".layer").first).to_be_focused()
+    expect(page.locator(".layer[aria-expanded]").first).to_be_focused()
+    expect(page.locator("#step")).to_contain_text("(the peak)")
+
+
+def test_every_link_shows_memory_whatever_was_searched_for(visit, report):
+    page = visit(report)
+    for control in page.locator("#answer :is(a[data-line], a[data-role], .show)").all():
+        page.fill("#search", "nothing has this name")
+        control.click()
+        expect(page.locator("#details")).to_contain_text(re.compile(r"[1-9][\d,.]* .?i?B live"))
+        expect(page.locator("#buffer-count")).to_contain_text(re.compile(r": [1-9][\d,]* buffers? live"))
+
+
+def test_a_phone_shows_each_layers_number_and_the_whole_example(visit, copy_of, tmp_path):
+    folder = copy_of("gpu8_replicated_adam")
+    replace_in(folder, "params[", "a_long_name_" * 5 + "params[")
+    hloscope.load(folder).report(tmp_path / "layers.html")
+    page = visit(tmp_path / "layers.html", 390)
+    room = """(name) => {
+      const range = new Range();
+      range.selectNode(name.lastChild);
+      return [name.lastChild.data, range.getBoundingClientRect().right <= name.getBoundingClientRect().right + 1];
+    }"""
+    assert page.locator(".layer .name", has_text="a_long_name").first.evaluate(room) == ["7]", True]
+
+    hloscope.load(SAMPLES / "tpu_scan_residuals").report(tmp_path / "loop.html")
+    page = visit(tmp_path / "loop.html", 390)
+    page.click(".manual summary")
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    assert page.locator(".finding").first.evaluate("(card) => card.scrollWidth - card.clientWidth") == 0
+
+
+def test_what_is_in_no_layer_stands_where_its_size_puts_it(visit, copy_of, tmp_path):
+    folder = copy_of("gpu8_replicated_adam")
+    for index in range(6):
+        for argument in ("params", "mu", "nu"):
+            replace_in(folder, f"{argument}[{index}]", "")
+    analysis = hloscope.load(folder)
+    assert analysis.layers.own_bytes > analysis.layers.children[0].bytes
+    analysis.report(tmp_path / "r.html")
+    expect(visit(tmp_path / "r.html").locator(".layer").first).to_contain_text("(in no layer)")
+
+
+def test_a_diff_says_which_side_a_link_leads_to(visit, cli, tmp_path):
+    cli("diff", SAMPLES / "gpu_cond_residuals", SAMPLES / "gpu_cond_residuals_fixed", "-o", tmp_path / "d.html")
+    page = visit(tmp_path / "d.html")
+    for side, name in ((1, "B (after)"), (0, "A (before)")):
+        page.locator(f"#changes a[data-side='{side}']").first.click()
+        expect(page.locator("#step")).to_contain_text(name)
 
 
 def test_a_source_link_opens_its_line_however_long_the_name(visit, copy_of, tmp_path):

@@ -8,12 +8,12 @@ function layerNode(name, buffers, path) {
   groups.delete(undefined);
   const node = { name, buffers, label: `layer ${path.join("/")}`, key: JSON.stringify(path), bytes: liveBytes(buffers) };
   node.children = [...groups].map(([child, inside]) => layerNode(child, inside, [...path, child]));
-  node.children.sort((a, b) => b.bytes - a.bytes || BY_NUMBER.compare(a.name, b.name));
   for (const child of node.children) child.isOpen = child.bytes > WRAPPER_SHARE * node.bytes;
   if (own && node.children.length) {
     const [title, label] = path.length ? ["(its own)", `${node.label} itself`] : ["(in no layer)", "what is in no layer"];
-    node.children.push({ name: title, buffers: own, label, key: `${node.key} own`, children: [], isRest: true });
+    node.children.push({ name: title, buffers: own, label, key: `${node.key} own`, bytes: liveBytes(own), children: [] });
   }
+  node.children.sort((a, b) => b.bytes - a.bytes || BY_NUMBER.compare(a.name, b.name));
   return node;
 }
 
@@ -29,13 +29,14 @@ function layerRow(node, level, parent) {
     make("i", { style: { width: `${(100 * liveBytes(byBand.get(band))) / state.side.layerScale}%`, background: band.color } }));
   const twist = make("span", { className: "twist", attributes: { "aria-hidden": true } }, canOpen && (node.isOpen ? "▼" : "▶\ufe0e"));
   const isChosen = state.label === node.label;
+  const [, stem, number] = node.name.match(/^(.*?)(\d*\W?)$/s); // only the stem is shortened, since the number tells like layers apart
   const row = make("div", {
     className: isChosen ? "layer chosen" : "layer",
     title: node.label,
     data: { key: node.key },
     attributes: { role: "treeitem", "aria-level": level + 1, "aria-selected": isChosen, "aria-expanded": canOpen ? Boolean(node.isOpen) : null },
   },
-  make("span", { className: "name", style: { paddingLeft: `${level * 14}px` } }, twist, node.name),
+  make("span", { className: "name", style: { paddingLeft: `${level * 14}px` } }, twist, make("span", { className: "stem" }, stem), number),
   make("b", { className: "number" }, formatBytes(size)),
   make("span", { className: "number muted" }, `${Math.round((100 * size) / whole)}%`),
   make("span", { className: "bar" }, ...parts));
@@ -52,7 +53,7 @@ function layerRow(node, level, parent) {
 function drawLayers() {
   const { children } = state.side.layers;
   byId("layer-section").hidden = !children.length;
-  state.side.layerScale = Math.max(1, ...children.filter((child) => !child.isRest).map((child) => liveBytes(child.buffers)));
+  state.side.layerScale = Math.max(1, ...children.map((child) => liveBytes(child.buffers)));
   refill(byId("layers"), children.flatMap((child) => layerRow(child, 0, null)));
 }
 

@@ -79,7 +79,8 @@ function describeChoice() {
 function drawStatus() {
   const { timeline } = state.side, { step } = state, peak = step === timeline.peak_step ? " (the peak)" : "";
   const op = [timeline.names[step], text(timeline.ops[step])].filter(Boolean).join(" · ");
-  byId("step").replaceChildren(make("b", {}, `Step ${step}${peak}: ${formatBytes(timeline.live[step])} live`), " ",
+  const side = DATA.sides.length > 1 ? ["A (before). ", "B (after). "][DATA.sides.indexOf(state.side)] : "";
+  byId("step").replaceChildren(make("b", {}, `${side}Step ${step}${peak}: ${formatBytes(timeline.live[step])} live`), " ",
     make("span", { title: op }, op), " ", sourceOf(timeline.sources[step])?.short || "");
   byId("details").className = state.label ? "" : "muted";
   byId("details").replaceChildren(...(state.label ? [make("b", {}, `${tail(state.label, 60)}: `), ...describeChoice()]

@@ -52,8 +52,22 @@ function showSide(position) {
 }
 
 function showViews() {
+  byId("search").value = ""; // it would hide the buffers that were asked for
+  drawTable();
   byId("views").scrollIntoView();
   byId("timeline").focus({ preventScroll: true });
+}
+
+// Goes to a step at which the line holds memory. A finding's line that holds none at its step stands for the finding.
+function followLine(line, card) {
+  const position = card && Number(card.dataset.finding), made = state.side.buffers.filter((buffer) => buffer.source === line);
+  if (card) goTo(state.side.findings[position].step);
+  if (!liveBytes(made)) {
+    if (card) return chooseFinding(position, (buffers, label, extras) => choose(buffers, label, { ...extras, line }));
+    const [largest] = made.flatMap((buffer) => buffer.spans).sort((a, b) => b[2] - a[2]);
+    if (largest) goTo(largest[0]);
+  }
+  chooseLine(line, choose);
 }
 
 // Opens the quoted code at the line, and narrows the table to the buffers that it makes.
@@ -61,7 +75,7 @@ function openLine(link) {
   if (link.dataset.side) showSide(Number(link.dataset.side));
   const line = state.side.sources.findIndex((source) => source.full === link.dataset.line);
   byId("search").value = "";
-  if (line >= 0) chooseLine(line, choose);
+  if (line >= 0) followLine(line, link.closest("[data-finding]"));
   byId("source-section").scrollIntoView({ block: "nearest" });
   const quoted = byId("source").querySelector(".lead") || itemsOf(byId("buffers"))[0];
   quoted?.focus();
@@ -86,6 +100,7 @@ addEventListener("click", (event) => {
 });
 
 addEventListener("keydown", (event) => {
+  if (event.defaultPrevented) return; // a list has used the key
   if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("#search, select")) return;
   const how = { "+": "in", "=": "in", "-": "out", 0: "all" }[event.key], direction = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
   if (event.key === "Escape") clearChoice();
