@@ -236,6 +236,16 @@ def test_tensorflows_variables_and_tensors(tmp_path):
     assert rows["history"].source.line == rows["weights"].source.line + 3
 
 
+def test_a_reshaped_tensor_counts_once_with_its_original(tmp_path):
+    tf = pytest.importorskip("tensorflow")
+    with hloscope.capture(tmp_path) as captured:
+        x = tf.ones((1024, 512))
+        views = [x, tf.reshape(x, (512, 1024)), tf.identity(x), x + 1, tf.ones((1024, 512), tf.bool)]
+        tf.function(tf.sin, jit_compile=True)(views[1])
+    rows = rows_of(captured.analysis)
+    assert sum(rows[name].bytes for name in ("x", "views") if name in rows) == 4.5 * MIB
+
+
 SHARDED = """
     import jax, jax.numpy as jnp
     from jax.sharding import Mesh, NamedSharding, PartitionSpec

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import math
 import re
@@ -25,6 +26,9 @@ _RESOURCE = tf.resource.as_datatype_enum
 _NOT_DATA = (tf.resource, tf.variant, tf.string)
 # __inference_train_step_1234
 _FUNCTION = re.compile(r"__(?:inference|forward)_(.+)_\d+")
+_pointer_in = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 class Arrays:
@@ -41,8 +45,19 @@ class Arrays:
             dimensions = tuple(array.shape)
             place = tensor.backing_device if tensor is array else tensor.device
             device, size_bytes = place.rpartition("device:")[2].lower(), math.prod(dimensions) * array.dtype.size
-            piece = Piece(device, id(tensor), size_bytes, array.dtype, dimensions, getattr(tensor, _MARK, None))
+            is_large = tensor is array and math.prod(dimensions) >= _LEAST_MARKED_ELEMENTS
+            memory = (_address(tensor), size_bytes) if is_large else id(tensor)
+            piece = Piece(device, memory, size_bytes, array.dtype, dimensions, getattr(tensor, _MARK, None))
             yield array, piece, id(tensor) in arguments
+
+
+def _address(tensor: Any) -> int:
+    """A reshaped tensor shares its original's memory, which only DLPack shows: its record begins with the address."""
+    try:
+        capsule = tf.experimental.dlpack.to_dlpack(tensor)
+    except tf.errors.OpError:  # DLPack does not know this type or device
+        return id(tensor)
+    return _pointer_in(capsule, b"dltensor").contents.value or id(tensor)
 
 
 class _Marker:
