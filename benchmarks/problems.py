@@ -1,4 +1,4 @@
-"""Compiles each example of docs/problems.md before and after its fix, and prints rows for that page's table.
+"""Compiles each example of docs/problems.md before and after its fix, and prints rows for docs/method.md.
 
 usage: python benchmarks/problems.py JAX|TensorFlow [CAUSE ...]
 """

@@ -1,4 +1,14 @@
-"""Lists every cause in the order in which they claim buffers: the user's construct before the compiler's mechanism."""
+"""Lists every cause in the order in which they claim buffers: the user's construct before the compiler's mechanism.
+
+To add a cause:
+
+1. Write `known/ID.py`, ending in a `Cause`: title, detector, remedies and manual entry. `fit`'s levers, the rows of
+   `trials` and every output follow from it. `edits.py` says which edits of `shrink` answer it, and `reads_eager` that
+   the detector asks about the eager side. `workspace.py` is a short example.
+2. List it here, before the causes that it should take buffers from.
+3. Add a case and a near miss to `tests/causes/test_causes.py`. The tests run the manual entry's example too.
+4. Write the manual's page again: `python -m hloscope.causes.manual > docs/problems.md`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Tells which of the frameworks that hloscope knows made a module."""
+"""Tells which of the frameworks that hloscope knows made a module.
+
+A new framework is a subclass of `Framework`, listed here. Each remedy then needs words under its name. A library is
+recognised in `libraries.py`, and a remedy may have words under its name. One that compiles functions in its own way, as
+NNX and Equinox do, gets a small file in `runtime/jax/`.
+"""
 
 from __future__ import annotations
 

@@ -72,19 +72,19 @@ def test_the_readme_shows_the_manuals_example(example):
 
 def test_the_text_has_the_compilers_own_sizes(example):
     shrunk, sizes = example.shrunk, []
-    for jitted in (example.step, example.jax.jit(shrunk.function, **shrunk.jit_options)):
-        stats = jitted.lower(example.layers, example.x).compile().memory_analysis()
+    for jitted in (example.jax.jit(example.step), example.jax.jit(shrunk.function, **shrunk.jit_options)):
+        stats = jitted.lower(example.points).compile().memory_analysis()
         sizes.append(stats.argument_size_in_bytes + stats.output_size_in_bytes + stats.temp_size_in_bytes)
     assert example.printed.startswith(f"{format_bytes(sizes[0])} -> {format_bytes(sizes[1])}, compiled\n")
     assert sum(edit.saving_bytes for edit in shrunk.edits) == pytest.approx(sizes[0] - sizes[1], abs=1024)
 
 
-def test_microbatches_are_estimated_to_add_little(example):
+def test_chunks_are_estimated_to_add_little(example):
     table = example.shrunk.frontier
     assert table.edits[0] == () and table.added_work[0] == 0 and set(table.estimated_for) == {"cpu"}
     (chosen,) = table[table.chosen].itertuples()
     assert chosen.allocated_bytes == example.shrunk.after.allocated_bytes
-    assert 0 < chosen.added_work < 0.15  # they repeat no product, and only add up the gradients
+    assert 0 < chosen.added_work < 0.15  # they repeat no product
 
 
 def test_the_api_page_lists_the_members(example):
@@ -270,10 +270,10 @@ def test_explain_and_fit_name_shrink_only_where_it_has_an_edit(sample, is_named)
 
 def test_the_causes_that_promise_a_jax_edit_have_one():
     from hloscope.causes.edits import kinds_against
-    from hloscope.fixes.jax.catalog import PREDICTED, TRIED
+    from hloscope.fixes.jax.catalog import FIRST, PREDICTED, TRIED
 
     promised = {kind for cause in CAUSES for kind in kinds_against(cause, "jax")}
-    assert promised and promised <= {kind for rewrite in (*PREDICTED, *TRIED) for kind in rewrite.kinds}
+    assert promised and promised <= {kind for rewrite in (*FIRST, *PREDICTED, *TRIED) for kind in rewrite.kinds}
 
 
 def test_naming_shrink_imports_nothing_heavy():

@@ -194,7 +194,7 @@ def test_an_nnx_step_updates_its_state_when_called_and_only_then(nnx, kind):
     shrunk = shrunk_once(step, *args)
     if kind == "jit":
         verified = shrunk.verify(*args)
-        assert verified.difference < 1e-4
+        assert verified.difference < 1e-3  # the loss's terms cancel to 4e-4, so rounding shows in it
     assert model.calls[...] == 0
     for function in (shrunk, nnx.jit(shrunk.function, static_argnums=2) if kind == "jit" else shrunk):
         assert_close(function(*args), twin.step(X, "test"))
