@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import Protocol, runtime_checkable
 
 from hloscope.analysis.added_work import added_work, estimated_seconds, timing_device
 from hloscope.analysis.explanation import Explanation
 from hloscope.analysis.fit import fits_budget, is_within_error
-from hloscope.fixes.search import Candidate, Change, Outcome, Problem
+from hloscope.fixes.search import KEEP_THE_PLAN, Candidate, Change, Outcome, Problem
 from hloscope.frameworks.base import TENSORFLOW
 from hloscope.frameworks.libraries import KERAS, KERAS_2, library_of
 from hloscope.model.devices import Device
@@ -28,9 +29,21 @@ class Edit:
     saving_bytes: int
     """The saving is the compiled size before this edit, less the size after it."""
     code: str
-    """The same change in the user's library."""
+    """The same change in the user's source, as a diff or as code. Where none is known, this says how to keep the plan."""
     is_share: bool = False
     """True if the edit was compiled only together with others, so that its part of their saving is an estimate."""
+
+    @property
+    def has_recipe(self) -> bool:
+        """Says whether `code` makes the edit without hloscope's plan."""
+        return self.code not in ("", KEEP_THE_PLAN)
+
+
+@runtime_checkable
+class WithRecipes(Protocol):
+    """A problem that tries changes to the user's source. That takes a compilation, so only the best plan gets them."""
+
+    def recipes(self, outcome: Outcome, savings: Sequence[int]) -> Iterator[str]: ...
 
 
 @dataclass(frozen=True)
@@ -54,6 +67,8 @@ class Account:
     """Why the large buffers of the best program remain."""
     is_given: bool = False
     """True if the user gave the plan, so that nothing was searched."""
+    recipes: tuple[str, ...] = ()
+    """The code for the first few edits, in place of what their changes have."""
 
     @property
     def budget_bytes(self) -> int | None:
@@ -99,7 +114,8 @@ class Account:
                 edits.append(
                     Edit(change.kind, change.summary, change.sources, high - low, change.code, len(changes) > 1)
                 )
-        return edits
+        written = [replace(edit, code=code) for edit, code in zip(edits, self.recipes, strict=False)]
+        return written + edits[len(written) :]
 
     @property
     def device(self) -> Device:
@@ -138,7 +154,10 @@ def account_of(problem: Problem, outcome: Outcome, *, is_given: bool = False) ->
     if not outcome.fits(outcome.best) and not is_given:
         obstacles += problem.obstacles(outcome.best)
         obstacles += _batch_that_fits(outcome.best.explanation, outcome.budget_bytes) if outcome.budget_bytes else ()
-    return Account(outcome, tuple(dict.fromkeys(problem.notes)), tuple(obstacles), is_given)
+    account = Account(outcome, tuple(dict.fromkeys(problem.notes)), tuple(obstacles), is_given)
+    if isinstance(problem, WithRecipes) and outcome.best.edits and not is_given and not outcome.was_cut_short:
+        return replace(account, recipes=tuple(problem.recipes(outcome, [edit.saving_bytes for edit in account.edits])))
+    return account
 
 
 def _batch_that_fits(explanation: Explanation, budget_bytes: int) -> Iterator[str]:

@@ -20,6 +20,10 @@ from hloscope.model.hlo import Source
 LEAST_GAIN = 0.03
 """A smaller share of the allocated bytes is within what XLA's packing varies by, and is not worth an edit."""
 _MOST_COMPILATIONS = 16
+KEEP_THE_PLAN = (
+    "# No short code is known to make this edit. Save the plan, for shrink(..., plan=) or `hloscope run --plan`:\n"
+    'shrunk.plan.save("plan.json")'
+)
 
 
 @dataclass(frozen=True)
@@ -29,8 +33,8 @@ class Change:
     kind: str
     summary: str
     sources: tuple[Source, ...]
-    code: str
-    """The same change as the user would write it, in their library."""
+    code: str = KEEP_THE_PLAN
+    """The same change in the user's own names. It must work as it is printed."""
     edit_count: int = 1
     predicted_bytes: int = 1
     """Changes that were compiled only together share their saving in the ratio of these figures."""

@@ -1,7 +1,7 @@
 """Searches a Keras or TensorFlow step at two levels: first as it is traced, and then in the program that results.
 
-The edits of the first level are of whole layers, loops and conditionals, so each comes with code to paste. If they are
-not enough, JAX's planner takes the differentiated program, which it can cut anywhere and run in parts.
+The edits of the first level are of whole layers, loops and conditionals. If they are not enough, JAX's planner takes
+the differentiated program, which it can cut anywhere and run in parts.
 """
 
 from __future__ import annotations
@@ -24,10 +24,6 @@ if TYPE_CHECKING:
 
 _FOR_LOOPS = ("read_once", "recompute_steps", "recompute_loop", "recompute_loop_groups")
 """The planner builds on these edits, since a compiled loop's stacks are hard to see. It replaces the others."""
-KEEP_THE_PLAN = (
-    "# No short code makes this edit. Keep it as a plan, which shrink(..., plan=) and `hloscope run --plan` take:\n"
-    'shrunk.plan.save("plan.json")'
-)
 
 
 class TracedProblem(Protocol):
@@ -113,7 +109,7 @@ class TwoLevels:
         changes = list(self._traced.describe(first)) if first else []
         if second:
             with (program := self._program(first)).working():
-                changes += (replace(change, code=KEEP_THE_PLAN) for change in program.describe(second))
+                changes += program.describe(second)
         return changes
 
     def edited(self, edits: Edits) -> Edited:

@@ -29,7 +29,6 @@ from hloscope.fixes.plan import Edits, PlanError, PlannedEdit
 from hloscope.fixes.search import Candidate, Change, Outcome
 from hloscope.fixes.task import Task
 from hloscope.frameworks.base import JAX
-from hloscope.frameworks.libraries import library_of
 from hloscope.model.errors import HloscopeError
 from hloscope.runtime.trials import DISABLED_PASSES, listed_in
 
@@ -127,16 +126,11 @@ class JaxProblem(ABC):
         return self.subject_with(changing(edits), self._options(edits))
 
     def describe(self, edits: Edits) -> list[Change]:
-        planner, library = self._planner, library_of(self._before.dump.optimised)
+        planner = self._planner
         changes, earlier = [], edits[:0]
         for rewrite, batch in batches(edits):
             before, after = planner.applied(earlier).block, planner.applied(earlier + batch)
-            change = rewrite.describe(batch, before, after.ops, library)
-            if (options := self._options(earlier + batch)) != self._options(earlier):
-                code = f"jax.jit(step, compiler_options={options!r})"
-                change = replace(
-                    change, code=f"{change.code}\n{code}  # which the saving needs" if change.code else code
-                )
+            change = rewrite.describe(batch, after.ops)
             saving_bytes = planner.forecast(before).peak_bytes - planner.forecast(after.block).peak_bytes
             changes.append(replace(change, edit_count=len(batch), predicted_bytes=saving_bytes))
             earlier += batch
@@ -150,13 +144,17 @@ class JaxProblem(ABC):
 
     @functools.cached_property
     def _planner(self) -> Planner:
+        return Planner(self._traced(), self._before, self._devices)
+
+    def _traced(self) -> Block:
         def stop(block: Block) -> Block:
             raise _Traced(block)
 
         try:
             self.trace(lambda pure: rewriting(pure, stop))
         except _Traced as traced:
-            return Planner(traced.args[0], self._before, self._devices)
+            block: Block = traced.args[0]
+            return block
         raise PlanError(_OTHER_JIT)
 
     def _options(self, edits: Edits) -> Mapping[str, bool | int | str]:

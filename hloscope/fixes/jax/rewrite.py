@@ -76,8 +76,8 @@ class Rewrite:
     propose: Callable[[Situation], Iterable[Option]]
     apply: Callable[[Block, Edits], Applied]
     """Takes edits that differ only in their sites. It needs no analysis, and raises `PlanError` for a missing site."""
-    describe: Callable[[Edits, Block, Sequence[Op], str | None], Change]
-    """Takes the edits, the program before them, the ops that they took hold of, and the user's library."""
+    describe: Callable[[Edits, Sequence[Op]], Change]
+    """Takes the edits, and the ops that they took hold of."""
     needs_barriers: bool = False
     """True if the edit does nothing once the compiler drops barriers, as it does on a CPU up to JAX 0.10."""
 

@@ -38,7 +38,7 @@ class TensorFlowProblem:
 
     def __init__(self, task: Task, before: Explanation | None = None) -> None:
         """`before` is needed only to describe the edits in the words of its remedies."""
-        self._task, self._suspects = task, before.diagnosis.suspects if before else ()
+        self._task = task
         self.name: str = getattr(task.function, "__name__", type(task.function).__name__)
         self.notes: list[str] = [] if options_of(task.function)["jit_compile"] else [_NOT_COMPILED]
 
@@ -50,7 +50,7 @@ class TensorFlowProblem:
 
     def describe(self, edits: Edits) -> list[Change]:
         alike = groupby(edits, key=lambda edit: edit.kind)
-        return [change_for(kind, list(map(self._sites.site_of, batch)), self._suspects) for kind, batch in alike]
+        return [change_for(kind, list(map(self._sites.site_of, batch))) for kind, batch in alike]
 
     def edited(self, edits: Edits) -> Edited:
         traced, planned = by_level(edits)

@@ -40,7 +40,7 @@ def short_account(account: Account, source_text: SourceText) -> str:
 def _edit(account: Account, edit: Edit, number: int, source_text: SourceText) -> str:
     """The code is not wrapped, so that it can be pasted."""
     places = (f"{where}  {code}" for where, code in shrink_words.places(edit, source_text))
-    details = [shrink_words.saving(account, edit), *places, *(["To write it yourself:"] if edit.code else [])]
+    details = [shrink_words.saving(account, edit), *places, *(["To write it yourself:"] if edit.has_recipe else [])]
     prose = as_text([line(f"{number}. {edit.summary}  [{edit.kind}]"), *(line(text, indent=3) for text in details)])
     return "\n".join([prose, *(f"     {code}".rstrip() for code in shrink_words.code_lines(edit))])
 

@@ -8,7 +8,6 @@ from dataclasses import replace
 from hloscope.fixes.jax.ir.labels import label_in, site_of
 from hloscope.fixes.jax.ir.program import Block, Cond, Label, Op, Value
 from hloscope.fixes.jax.rewrite import Applied, Option, Rewrite, Situation, Stage, lines_of
-from hloscope.fixes.jax.rewrites.naming import callee_of
 from hloscope.fixes.jax.rewrites.recompute import chained, own_copy, remaking
 from hloscope.fixes.plan import Edits, PlannedEdit
 from hloscope.fixes.search import Change
@@ -94,14 +93,9 @@ def _apply(block: Block, edits: Edits) -> Applied:
     return Applied(block, done)
 
 
-def _describe(edits: Edits, block: Block, conds: Sequence[Op], library: str | None) -> Change:
-    branch = callee_of(conds, "branch").checkpointed(library)
-    if any(len(cond.blocks) > 2 for cond in conds):
-        code = f"lax.switch(index, [{branch}, ...], *operands)  # each branch"
-    else:
-        code = f"lax.cond(predicate, {branch}, other_branch, *operands)"
+def _describe(edits: Edits, conds: Sequence[Op]) -> Change:
     summary = f"Recompute the branch of {counted(len(edits), 'conditional')} in the backward pass."
-    return Change("recompute_branches", summary, lines_of(conds), code)
+    return Change("recompute_branches", summary, lines_of(conds))
 
 
 REWRITE = Rewrite(("recompute_branches",), _propose, _apply, _describe)

@@ -19,7 +19,6 @@ from hloscope.fixes.jax.parts.regions import ChunkRegion, only_pass_of, region_a
 from hloscope.fixes.jax.rewrite import Applied, Option, Rewrite, Situation, Stage, lines_of
 from hloscope.fixes.plan import Edits, PlannedEdit
 from hloscope.fixes.search import Change
-from hloscope.frameworks.libraries import LINEN, NNX
 from hloscope.model.units import counted
 
 _recent_region = functools.lru_cache(maxsize=16)(region_around)
@@ -43,17 +42,6 @@ _MOST_CHUNKS = 4096
 _MOST_SEEDS = 3
 _LEAST_SHARE = 0.04
 """Like values that together hold less of the predicted peak seed no region."""
-_CHUNK_CODE = """\
-def part(chunk):  # the computation at {place}, for {size:,} of the {length:,} entries of its axis
-    ...
-results = jax.lax.map({body}, inputs.reshape({count}, -1, *inputs.shape[1:]))  # then sum or join them"""
-_MICROBATCH_CODE = """\
-def add(total, part):  # a part has {size:,} of the {length:,} entries of the axis; divide a mean's total by {count}
-    return jax.tree.map(jnp.add, total, jax.grad(loss)(params, part)), None
-parts = jax.tree.map(lambda x: x.reshape({count}, -1, *x.shape[1:]), batch)
-grads, _ = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, params), parts)"""
-_MODULE_NOTE = "\n# Call modules inside the loop through their pure form: {pure}."
-_PURE_FORMS = {LINEN: "module.apply(variables, chunk)", NNX: "nnx.merge(graphdef, state)(chunk)"}
 
 
 def _propose(situation: Situation) -> Iterator[Option]:
@@ -208,10 +196,10 @@ def _apply(program: Block, edits: Edits) -> Applied:
     return Applied(chunked(program), done)
 
 
-def _describe(edits: Edits, block: Block, ops: Sequence[Op], library: str | None) -> Change:
+def _describe(edits: Edits, ops: Sequence[Op]) -> Change:
     edit, sources = edits[0], lines_of(ops)
     if not ops:
-        return Change(edit.kind, "Leave a value whole, since its axis is too short for chunks.", (), "")
+        return Change(edit.kind, "Leave a value whole, since its axis is too short for chunks.", ())
     seed = ops[0].outputs[edit.parameter("result", int)]
     length, count = seed.shape[edit.parameter("axis", int)], edit.parameter("chunks", int)
     count, has_gradient = min(count, length), any(op.site.is_backward for op in ops)
@@ -223,16 +211,7 @@ def _describe(edits: Edits, block: Block, ops: Sequence[Op], library: str | None
         summary += ", with its gradient" if has_gradient else ""
     if len(edits) > 1:
         summary += f", and likewise in {counted(len(edits) - 1, 'more place')}"
-    code = (_MICROBATCH_CODE if edit.kind == "microbatch" else _CHUNK_CODE).format(
-        place=sources[0].short if sources else "this place",
-        size=-(-length // count),
-        length=length,
-        body="jax.checkpoint(part)" if has_gradient else "part",
-        count=count,
-    )
-    if library in _PURE_FORMS:
-        code += _MODULE_NOTE.format(pure=_PURE_FORMS[library])
-    return Change(edit.kind, f"{summary}.", sources, code)
+    return Change(edit.kind, f"{summary}.", sources)
 
 
 REWRITE = Rewrite(("chunk", "microbatch"), _propose, _apply, _describe)

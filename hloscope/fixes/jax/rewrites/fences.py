@@ -18,7 +18,6 @@ _LEAST_DROP = 0.01
 """A fence also stops useful fusion, so it stands only where this share of the allocated bytes has just been freed."""
 _MOST_FENCES = 128
 """Each fence lists every live value, which slows compiling."""
-_CODE = "result, shared_input = lax.optimization_barrier((result, shared_input))  # after each repetition of {place}"
 
 
 def _lifetimes(block: Block) -> dict[Value, tuple[int, int]]:
@@ -79,10 +78,8 @@ def _apply(program: Block, edits: Edits) -> Applied:
     return Applied(program.rewritten(fence), done)
 
 
-def _describe(edits: Edits, block: Block, ops: Sequence[Op], library: str | None) -> Change:
-    sources = lines_of(ops)
-    summary = f"Keep the program's order with {counted(len(ops), 'barrier')}."
-    return Change("fence", summary, sources, _CODE.format(place=sources[0].short if sources else "this step"))
+def _describe(edits: Edits, ops: Sequence[Op]) -> Change:
+    return Change("fence", f"Keep the program's order with {counted(len(ops), 'barrier')}.", lines_of(ops))
 
 
 REWRITE = Rewrite(("fence",), _propose, _apply, _describe, needs_barriers=True)

@@ -89,26 +89,9 @@ def _apply(program: Block, edits: Edits) -> Applied:
     return Applied(block, done)
 
 
-def _describe(edits: Edits, block: Block, ops: Sequence[Op], library: str | None) -> Change:
-    first = next(each for each in every_attention(Scope(block)) if isinstance(each, Attention) and each.scores in ops)
-    arguments = [
-        "query",
-        "key",
-        "value",
-        *(["bias=bias"] if first.bias else []),
-        *(["mask=mask"] if first.masks else []),
-    ]
-    arguments.append(f"scale={first.formula.scale:.6g}")
-    if first.window is not None:
-        arguments.append("is_causal=True")
-        if first.window < first.grid[3][0].size:
-            arguments.append(f"local_window_size=({first.window - 1}, 0)")
-    code = (
-        "# In place of both products and the softmax. Each array is [batch, length, heads, depth].\n"
-        f'jax.nn.dot_product_attention({", ".join(arguments)}, implementation="cudnn")'
-    )
+def _describe(edits: Edits, ops: Sequence[Op]) -> Change:
     summary = f"Compute attention with cuDNN's fused kernel, in {counted(len(edits), 'place')}."
-    return Change(KIND, summary, lines_of(ops), code)
+    return Change(KIND, summary, lines_of(ops))
 
 
 REWRITE = Rewrite((KIND,), _propose, _apply, _describe)

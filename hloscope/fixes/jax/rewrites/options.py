@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from hloscope.causes.catalog import CAUSES
-from hloscope.fixes.jax.ir.program import Block, Op
+from hloscope.fixes.jax.ir.program import Op
 from hloscope.fixes.jax.rewrite import Applied, Option, Rewrite, Situation, Stage
 from hloscope.fixes.plan import Edits, PlannedEdit
 from hloscope.fixes.search import Change
@@ -27,8 +27,8 @@ def _propose(situation: Situation) -> Iterator[Option]:
             yield Option(Stage.OPTIONS, name, 1, 1, lambda block, level, edits=edits: edits)  # type: ignore[misc]
 
 
-def _describe(edits: Edits, block: Block, ops: Sequence[Op], library: str | None) -> Change:
-    return Change("compiler_option", f"Compile with {edits[0].parameter('trial', str)}.", (), "")
+def _describe(edits: Edits, ops: Sequence[Op]) -> Change:
+    return Change("compiler_option", f"Compile with {edits[0].parameter('trial', str)}.", ())
 
 
 REWRITE = Rewrite(("compiler_option",), _propose, lambda block, edits: Applied(block, ()), _describe)

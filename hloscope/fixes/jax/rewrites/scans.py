@@ -11,19 +11,13 @@ from hloscope.fixes.jax.ir.labels import label_in, site_of
 from hloscope.fixes.jax.ir.program import Block, Function, Label, Op, Scan, Site, Value
 from hloscope.fixes.jax.rewrite import Applied, Option, Rewrite, Situation, Stage, lines_of, share_of
 from hloscope.fixes.jax.rewrites.branches import with_branches_repeated
-from hloscope.fixes.jax.rewrites.naming import callee_of
 from hloscope.fixes.jax.rewrites.recompute import chained, own_copy, read_inputs, remaking
 from hloscope.fixes.plan import Edits, PlannedEdit
 from hloscope.fixes.search import Change
-from hloscope.frameworks.libraries import LINEN, NNX
 from hloscope.model.units import counted
 
 _MOST_KEPT = 0.8
 """If the carries alone take more than this share of the stacks' bytes, repeating the body is not worth its work."""
-_TWO_LEVELS = """\
-def inner(carry, xs):  # {inner} trips
-    return lax.scan(body, carry, xs)
-carry, ys = lax.scan(jax.checkpoint(inner), carry, xs.reshape(-1, {inner}, *xs.shape[1:]))"""
 
 Edit = Callable[[Block, Scan, Scan], Block | None]
 
@@ -204,27 +198,14 @@ def _apply(block: Block, edits: Edits) -> Applied:
     return Applied(_everywhere(block, _EDITS[levels], done, {label_in(block, edit) for edit in edits}), done)
 
 
-def _describe(edits: Edits, block: Block, ops: Sequence[Op], library: str | None) -> Change:
+def _describe(edits: Edits, ops: Sequence[Op]) -> Change:
     scans = counted(len(edits), "scan")
     if edits[0].parameter("levels", int) == 1:
-        summary, code = (
-            f"Recompute the body of {scans} in the backward pass, and stack only the carry.",
-            _code(ops, library),
-        )
+        summary = f"Recompute the body of {scans} in the backward pass, and stack only the carry."
     else:
         inner_length = next((_inner_length(op.length) for op in ops if isinstance(op, Scan)), 1)
         summary = f"Recompute {scans} in two levels, and keep one carry in {inner_length:,}."
-        code = _TWO_LEVELS.format(inner=inner_length)
-    return Change("recompute_scan", summary, lines_of(ops), code)
-
-
-def _code(scans: Sequence[Op], library: str | None) -> str:
-    body = callee_of(scans, "body")
-    if body.is_module and library == LINEN:
-        return f"nn.remat({body.name}, prevent_cse=False)  # in place of {body.name}, inside nn.scan or nn.RNN"
-    if body.is_module and library == NNX:
-        return f"{body.checkpointed(NNX)}  # in place of {body.name}, inside nnx.scan"
-    return f"lax.scan({body.checkpointed(library)}, carry, xs)"
+    return Change("recompute_scan", summary, lines_of(ops))
 
 
 REWRITE = Rewrite(("recompute_scan",), _propose, _apply, _describe)

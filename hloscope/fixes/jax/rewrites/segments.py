@@ -12,7 +12,6 @@ from hloscope.fixes.jax.ir.program import Block, Op, Value, barrier
 from hloscope.fixes.jax.planning.forecast import products_of
 from hloscope.fixes.jax.rewrite import Applied, Option, Rewrite, Situation, Stage, lines_of, share_of
 from hloscope.fixes.jax.rewrites.forward_pass import ForwardPass
-from hloscope.fixes.jax.rewrites.naming import repeated_callee
 from hloscope.fixes.jax.rewrites.recompute import as_recomputed, ops_making
 from hloscope.fixes.jax.rewrites.saved_values import repeated_ops
 from hloscope.fixes.plan import Edits, PlannedEdit
@@ -140,30 +139,14 @@ def _apply(program: Block, edits: Edits) -> Applied:
     return Applied(program.rewritten(repeat), done)
 
 
-def _describe(edits: Edits, block: Block, ops: Sequence[Op], library: str | None) -> Change:
-    forward_pass = [op for each in block.everywhere() for op in each.ops if not op.site.is_backward]
+def _describe(edits: Edits, ops: Sequence[Op]) -> Change:
     blocks = counted(len(edits), "block")
     if edits[0].kind == "recompute_values":
-        return _cheap_values(blocks, ops, forward_pass, library)
-    if callee := repeated_callee(ops, forward_pass):
-        is_all = len(edits) >= max(map(len, _sites(block, 1)), default=0)
-        which = "each call" if is_all else f"the calls in the first {blocks}"
-        code = f"{callee.checkpointed(library)}  # in place of {callee.name}, for {which}"
+        kept = "the dearer products" if any(map(products_of, ops)) else "the products"
+        summary = f"Keep only {kept} of {blocks} of the forward pass, and recompute the rest in the backward pass."
     else:
-        code = f"x = jax.checkpoint(block)(x)  # for the first {blocks} of the forward pass"
-    summary = f"Recompute {blocks} of the forward pass during the backward pass."
-    return Change("recompute_blocks", summary, lines_of(ops), code)
-
-
-def _cheap_values(blocks: str, ops: Sequence[Op], forward_pass: Sequence[Op], library: str | None) -> Change:
-    has_products = any(map(products_of, ops))
-    kept = "the dearer products" if has_products else "the products"
-    summary = f"Keep only {kept} of {blocks} of the forward pass, and recompute the rest in the backward pass."
-    callee = repeated_callee(ops, forward_pass)
-    wrapped = callee.checkpointed(library) if callee else "jax.checkpoint(block)"
-    policy = "" if has_products else ", policy=jax.checkpoint_policies.dots_saveable"
-    code = f"{wrapped.removesuffix(')')}{policy})  # in place of {callee.name if callee else 'each block'}"
-    return Change("recompute_values", summary, lines_of(ops), code)
+        summary = f"Recompute {blocks} of the forward pass during the backward pass."
+    return Change(edits[0].kind, summary, lines_of(ops))
 
 
 REWRITE = Rewrite(("recompute_blocks", "recompute_values"), _propose, _apply, _describe, needs_barriers=True)

@@ -1,0 +1,1 @@
+"""Turns a plan's edits into changes to the user's source, and offers only those that it has compiled."""
