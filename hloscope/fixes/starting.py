@@ -68,7 +68,7 @@ def _problem(task: Task, framework: str, before: Explanation) -> EditingProblem:
 
     from hloscope.fixes.tensorflow.problem import TensorFlowProblem
 
-    return TwoLevels(TensorFlowProblem(task, before), before)
+    return TwoLevels(TensorFlowProblem(task), before)
 
 
 def _check_schedule(explanation: Explanation) -> None:

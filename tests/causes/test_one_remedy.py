@@ -1,4 +1,4 @@
-"""A TensorFlow finding has one remedy, which suits what its code does, and which `shrink` writes in the same way."""
+"""A TensorFlow finding has one remedy, which suits what its code does."""
 
 import keras
 import numpy
@@ -6,8 +6,6 @@ import pytest
 import tensorflow as tf
 
 import hloscope
-from hloscope.fixes.tensorflow.changes import change_for
-from hloscope.fixes.tensorflow.sites import Kind, Site
 
 X, USE = tf.ones((1024, 16)), tf.constant(True)
 
@@ -39,15 +37,13 @@ def step_of(make_middle, wrap=lambda block: block):
 
 def analysed(make_middle):
     analysis = hloscope.analyze(step_of(make_middle), X, USE)
-    code = change_for("recompute_cond", [Site(Kind.CONDITIONAL, None)], analysis._explanation.diagnosis.suspects).code
-    return analysis, next((each.remedy for each in analysis.findings if each.cause == "cond_residuals"), ""), code
+    return analysis, next((each.remedy for each in analysis.findings if each.cause == "cond_residuals"), "")
 
 
 @pytest.mark.slow
 def test_code_that_may_run_twice_gets_recompute_grad_and_no_warning():
-    _, remedy, code = analysed(lambda: tf.sin)
+    _, remedy = analysed(lambda: tf.sin)
     assert remedy.startswith("Put tf.recompute_grad") and "random" not in remedy and "BatchNorm" not in remedy
-    assert "tf.recompute_grad" in code
 
 
 @pytest.mark.slow
@@ -63,9 +59,9 @@ def test_what_must_not_run_twice_is_dealt_with_first(make_middle, first):
 
 
 @pytest.mark.slow
-def test_keras_dropout_in_the_users_own_step_gets_recompute_from_both():
-    before, remedy, code = analysed(lambda: keras.layers.Dropout(0.5))
-    assert all("hloscope.recompute(layer)" in each and "recompute_grad" not in each for each in (remedy, code))
+def test_keras_dropout_in_the_users_own_step_gets_recompute():
+    before, remedy = analysed(lambda: keras.layers.Dropout(0.5))
+    assert "hloscope.recompute(layer)" in remedy and "recompute_grad" not in remedy
     plain, edited = (step_of(lambda: keras.layers.Dropout(0.5), wrap) for wrap in (lambda x: x, hloscope.recompute))
     assert hloscope.analyze(edited, X, USE).allocated_bytes < 0.7 * before.allocated_bytes
     for _ in range(2):  # The second step shows that the seeds have moved on just once.

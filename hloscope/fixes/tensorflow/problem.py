@@ -36,8 +36,7 @@ _NOT_COMPILED = "This tf.function does not have jit_compile=True, and keeps its 
 class TensorFlowProblem:
     subject = TENSORFLOW
 
-    def __init__(self, task: Task, before: Explanation | None = None) -> None:
-        """`before` is needed only to describe the edits in the words of its remedies."""
+    def __init__(self, task: Task) -> None:
         self._task = task
         self.name: str = getattr(task.function, "__name__", type(task.function).__name__)
         self.notes: list[str] = [] if options_of(task.function)["jit_compile"] else [_NOT_COMPILED]

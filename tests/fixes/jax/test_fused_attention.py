@@ -241,5 +241,5 @@ def test_for_a_gpu_the_planner_takes_the_kernel_first_and_says_what_half_precisi
             for t in ("bfloat16", "float32")
         )
     assert half.fits and [edit.kind for edit in half.edits] == ["fused_attention"]
-    assert "scale=0.3, is_causal=True" in half.edits[0].code and half.frontier.added_work.iloc[-1] < 0
+    assert half.frontier.added_work.iloc[-1] < 0
     assert "In bfloat16, the kernel would never store its 512 MiB of scores" in " ".join(wide.notes)

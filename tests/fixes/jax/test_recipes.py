@@ -145,7 +145,7 @@ PROGRAMS = {
                 x = layer(x)
             return jnp.mean(x**2)
 
-        step, args = eqx.filter_grad(loss), ([Block(w) for w in ws], x)
+        step, args = grad(loss), ([Block(w) for w in ws], x)
         """,
         "checkpoint(layer)(x)",
     ),

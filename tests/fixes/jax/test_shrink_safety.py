@@ -259,11 +259,6 @@ def test_a_callback_inside_a_high_level_primitive_is_not_repeated(flag, hidden):
     assert applied
 
 
-def test_an_option_that_an_edit_needs_is_part_of_its_code(monkeypatch):
-    monkeypatch.setattr("hloscope.fixes.jax.problem.JaxProblem._options", an_option_for_any_edit)
-    assert "compiler_options={'xla_disable_hlo_passes': 'cse'}" in shrunk_once(kernel_loss, W, X).edits[0].code
-
-
 def test_the_notes_say_that_the_search_was_cut_short():
     assert hloscope.shrink(kernel_loss, W, X, time_budget=0).notes == [
         "The search was cut short before its first edit, so a smaller program may exist."

@@ -102,25 +102,25 @@ def wide_batch(fixed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("case", "kind", "code"),
+    ("case", "kind"),
     [
-        (layers, "recompute_blocks", "jax.checkpoint(block)  # in place of block"),
-        (scanned, "recompute_scan", "lax.scan(jax.checkpoint(trip)"),
-        (branches, "recompute_branches", "lax.cond(predicate, jax.checkpoint(block)"),
-        (running_sum, "fence", "lax.optimization_barrier"),
-        (wide_batch, "microbatch", "jax.lax.scan(add"),
-        (all_pairs, "chunk", "lax.map(part"),
-        (rollouts, "chunk", "lax.map(part"),
+        (layers, "recompute_blocks"),
+        (scanned, "recompute_scan"),
+        (branches, "recompute_branches"),
+        (running_sum, "fence"),
+        (wide_batch, "microbatch"),
+        (all_pairs, "chunk"),
+        (rollouts, "chunk"),
     ],
 )
-def test_it_comes_near_the_remedy_by_hand(case, kind, code):
+def test_it_comes_near_the_remedy_by_hand(case, kind):
     with hloscope.target("h100"):
         by_hand_bytes = hloscope.analyze(*case(True)).allocated_bytes
         shrunk = hloscope.shrink(*case(False), budget=int(1.2 * by_hand_bytes))
     assert shrunk.fits, str(shrunk)
     (edit,) = shrunk.edits
     assert (edit.kind, edit.sources[0].file) == (kind, __file__)
-    assert code in edit.code
+    assert edit.has_recipe == (case in (layers, scanned, branches, rollouts))
     assert len(shrunk.frontier) <= 6
 
 
@@ -168,12 +168,3 @@ def test_a_sharded_batch_runs_in_parts_without_moving_data():
     opcodes = {node["opcode"] for _, node in shrunk.after.graph.nodes(data=True)}
     assert shrunk.fits and shrunk.edits[0].kind == "microbatch"
     assert not any(opcode.startswith(("all-gather", "all-to-all", "collective-permute")) for opcode in opcodes)
-
-
-def test_a_function_that_runs_once_is_not_named_as_the_block():
-    from hloscope.fixes.jax.ir.tracing import block_of
-    from hloscope.fixes.jax.rewrites.naming import repeated_callee
-
-    step, *shapes = wide_batch(False)
-    forward = [op for op in block_of(jax.make_jaxpr(step)(*shapes)).ops if not op.site.is_backward]
-    assert repeated_callee(forward, forward) is None

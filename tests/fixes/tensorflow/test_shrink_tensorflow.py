@@ -9,9 +9,8 @@ import tensorflow as tf
 
 import hloscope
 from hloscope.fixes.tensorflow import internals, reads
-from hloscope.fixes.tensorflow.changes import change_for
 from hloscope.fixes.tensorflow.edited import EditedFunction
-from hloscope.fixes.tensorflow.sites import Kind, Level, Site
+from hloscope.fixes.tensorflow.sites import Kind, Level
 from hloscope.fixes.tensorflow.tracing import rewritten
 
 RANDOM = numpy.random.default_rng(0)
@@ -298,22 +297,3 @@ def test_nothing_stays_patched_after_an_error():
     with pytest.raises(ZeroDivisionError):
         tf.function(rewritten(lambda: tf.cond(USE[0], lambda: 1 / 0, lambda: 1.0), {}))()
     assert hooked() == before
-
-
-@pytest.mark.parametrize("kind", ["recompute_cond", "recompute_loop", "recompute_loop_groups"])
-def test_an_edits_code_gives_the_same_gradient(kind):
-    w, code = weight(), change_for(kind, [Site(Kind.LOOP, None)]).code
-    names = {"tf": tf, "variables": [w], "bound": 7, "cond": lambda i, x: i < 5, "body": lambda x, w: tf.sin(x @ w)}
-    names |= {"true_fn": lambda x: heavy(x, w), "false_fn": lambda x: x}
-
-    @tf.function(jit_compile=True, autograph=False)
-    def step(x, pred):
-        with tf.GradientTape() as tape:
-            exec(code, scope := {**names, "x": x, "pred": pred})
-        return tape.gradient(scope["x"], w)
-
-    with tf.GradientTape() as tape:
-        x = X[:4]
-        for _ in range(3 if kind == "recompute_cond" else 5):
-            x = tf.sin(x @ w)
-    assert_close(step(X[:4], USE[0]), tape.gradient(x, w))

@@ -50,7 +50,7 @@ def written(folder, text):
 
 def problem_of(folder, text=PROGRAM):
     program = runpy.run_path(written(folder, text))
-    return TensorFlowProblem(Task(program["step"], (program["X"],), {}, None, str(folder)), None)
+    return TensorFlowProblem(Task(program["step"], (program["X"],), {}, None, str(folder)))
 
 
 @pytest.fixture(scope="module")

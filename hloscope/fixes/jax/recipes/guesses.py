@@ -16,6 +16,7 @@ import jax
 from jax import lax
 
 from hloscope.fixes.jax.ir.program import Op
+from hloscope.fixes.jax.planning.forecast import products_of
 from hloscope.fixes.jax.recipes.source import Call, Calls, File, Splice
 from hloscope.fixes.plan import PlannedEdit
 from hloscope.frameworks.libraries import DIFFRAX, EQUINOX, HAIKU, LINEN, NNX
@@ -31,7 +32,6 @@ _BODIES = (
     (lax.cond, {1: "true_fun", 2: "false_fun"}),
 )
 """Each construct has the positions and names of the functions that it takes."""
-_POLICIES = ("dots_saveable", "dots_with_no_batch_dims_saveable", "")
 
 
 class Guess(NamedTuple):
@@ -47,7 +47,7 @@ def guesses_for(edit: PlannedEdit, ops: Sequence[Op], calls: Calls, library: str
     elif library == HAIKU:  # JAX's transformations pass in its `apply`, and then leak tracers in its `init`
         return
     elif edit.kind in ("recompute_blocks", "recompute_values"):
-        yield from _checkpointed(ops, calls, library, _POLICIES if edit.kind == "recompute_values" else ("",))
+        yield from _checkpointed(ops, calls, library, _policies(edit, ops))
     elif edit.kind == "recompute_branches" or (edit.kind == "recompute_scan" and edit.parameter("levels", int) == 1):
         constructs = dict.fromkeys(call for op in ops for call in itertools.islice(calls.of(op), 1))
         if splices := [splice for call in constructs for splice in _checkpointed_bodies(call)]:
@@ -58,6 +58,13 @@ def guesses_for(edit: PlannedEdit, ops: Sequence[Op], calls: Calls, library: str
         size = -(-length // edit.parameter("chunks", int))
         for call in _shares(ops, calls):
             yield from (Guess([Splice(call.file, call.node, text)]) for text in _mapped(call, size))
+
+
+def _policies(edit: PlannedEdit, ops: Sequence[Op]) -> tuple[str, ...]:
+    """An empty name stands for no policy. Products with batch axes are those of attention, which are cheap to repeat."""
+    if edit.kind == "recompute_blocks":
+        return ("",)
+    return ("", "dots_with_no_batch_dims_saveable") if any(map(products_of, ops)) else ("dots_saveable", "")
 
 
 def _shares(ops: Sequence[Op], calls: Calls) -> dict[Call, float]:

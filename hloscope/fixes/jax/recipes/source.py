@@ -110,7 +110,7 @@ class Calls:
 
     def __init__(self) -> None:
         self._files: dict[str, File | None] = {}
-        self._nodes: dict[tuple[CodeType, int], ast.Call | None] = {}
+        self._nodes: dict[tuple[File, CodeType, int], ast.Call | None] = {}
 
     def of(self, op: Op) -> Iterator[Call]:
         """Yields the innermost call first."""
@@ -131,10 +131,10 @@ class Calls:
         return self._files[path]
 
     def _node(self, file: File, code: CodeType, offset: int) -> ast.Call | None:
-        if (code, offset) not in self._nodes:  # an instruction has two bytes
+        if (file, code, offset) not in self._nodes:  # an instruction has two bytes
             _, line, _, column = next(itertools.islice(code.co_positions(), max(offset, 0) // 2, None))
-            self._nodes[code, offset] = file.calls.get((line, column))
-        return self._nodes[code, offset]
+            self._nodes[file, code, offset] = file.calls.get((line, column))
+        return self._nodes[file, code, offset]
 
 
 @dataclass(frozen=True)
