@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -156,7 +157,10 @@ def account_of(problem: Problem, outcome: Outcome, *, is_given: bool = False) ->
         obstacles += _batch_that_fits(outcome.best.explanation, outcome.budget_bytes) if outcome.budget_bytes else ()
     account = Account(outcome, tuple(dict.fromkeys(problem.notes)), tuple(obstacles), is_given)
     if isinstance(problem, WithRecipes) and outcome.best.edits and not is_given and not outcome.was_cut_short:
-        return replace(account, recipes=tuple(problem.recipes(outcome, [edit.saving_bytes for edit in account.edits])))
+        # The plan is right without recipes, and is worth more than a traceback.
+        with contextlib.suppress(Exception, KeyboardInterrupt):
+            savings = [edit.saving_bytes for edit in account.edits]
+            return replace(account, recipes=tuple(problem.recipes(outcome, savings)))
     return account
 
 

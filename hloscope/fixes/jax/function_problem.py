@@ -11,11 +11,13 @@ from hloscope.analysis.explanation import Explanation
 from hloscope.fixes.jax import drafts
 from hloscope.fixes.jax.catalog import batches
 from hloscope.fixes.jax.edited import EditedFunction
+from hloscope.fixes.jax.ir.program import Op
 from hloscope.fixes.jax.jitted import Change, step_of
 from hloscope.fixes.jax.problem import JaxProblem, changing
-from hloscope.fixes.jax.recipes.checking import Aim, Checker, option_lines, wording
+from hloscope.fixes.jax.recipes.checking import Aim, Checker, option_lines, size_line
 from hloscope.fixes.jax.recipes.guesses import guesses_for
-from hloscope.fixes.jax.recipes.source import Calls
+from hloscope.fixes.jax.recipes.source import Calls, diff_of
+from hloscope.fixes.jax.rewrites import segments
 from hloscope.fixes.plan import Edits
 from hloscope.fixes.search import Outcome
 from hloscope.fixes.task import Task
@@ -51,25 +53,23 @@ class FunctionProblem(JaxProblem):
             planner.applied(()).block,
             outcome.compiled[0].allocated_bytes,
         )
-        done = outcome.best.edits[:0]
-        # Blocks that keep more and blocks that keep less are made by the same line.
-        for _, alike in itertools.groupby(
-            zip(batches(outcome.best.edits), savings, strict=True), lambda each: each[0][0]
-        ):
-            own, earlier, ops = list(alike), done, []
-            for (_, batch), _ in own:
+        done, remaining = outcome.best.edits[:0], iter(savings)
+        for group in _written_together(outcome.best.edits):
+            earlier, ops = done, list[Op]()
+            for batch in group:
                 done += batch
                 ops += planner.applied(done).ops
-            options, lines = self._options(done), []
-            if options != self._options(earlier):
-                lines = option_lines(options, has_own_jit_options=not nnx.is_jitted(self._step.jitted))
             before, after = (checker.forecast(planner.applied(edits).block) for edits in (earlier, done))
-            aim = Aim(sum(saving for _, saving in own), before - after, options)
+            aim = Aim(sum(itertools.islice(remaining, len(group))), before - after, self._options(done))
             splices = checker.accept_one(guesses_for(done[-1], ops, calls, library), aim)
             if splices is None:
                 return
-            yield wording(splices, lines, checker.allocated_bytes, outcome.budget_bytes)
-            yield from ["# The change above makes this edit too."] * (len(own) - 1)
+            lines = list(diff_of(splices))
+            if aim.options != self._options(earlier):
+                lines += option_lines(aim.options, has_own_jit_options=not nnx.is_jitted(self._step.jitted))
+            basis = "planned" if self._task.target else "compiled"
+            yield "\n".join([*lines, size_line(checker.allocated_bytes, outcome.budget_bytes, basis)])
+            yield from ["# The change above makes this edit too."] * (len(group) - 1)
 
     def _compiled_bytes(self, xla: Mapping[str, object]) -> int:
         subject = self.subject_with(_afresh, xla)
@@ -78,6 +78,12 @@ class FunctionProblem(JaxProblem):
 
     def _subject(self, jitted: Any) -> JaxSubject:
         return JaxSubject(jitted, *self._step.completed(self._task.args, self._task.kwargs))
+
+
+def _written_together(edits: Edits) -> list[list[Edits]]:
+    """Blocks that keep more and blocks that keep less come from one line of the source, so they share a recipe."""
+    groups = itertools.groupby(batches(edits), lambda pair: pair[0] if pair[0] is segments.REWRITE else pair[1])
+    return [[batch for _, batch in group] for _, group in groups]
 
 
 def _afresh(function: Any) -> Any:

@@ -28,8 +28,8 @@ import flax.linen as nn
 class Block(nn.Module):
     @nn.compact
     def __call__(self, x, train=True):
-        h = jnp.sin(nn.Dense(128)(x - x.mean(0)))
-        return x + nn.Dense(8)(h if train else 2 * h)
+        h = nn.Dense(8)(jnp.sin(nn.Dense(128)(x - x.mean(0))))
+        return x + nn.Dropout(0.5, deterministic=not train)(h)
 
 class Model(nn.Module):
     @nn.compact
@@ -38,7 +38,8 @@ class Model(nn.Module):
             x = CALL
         return jnp.mean(x**2)
 
-step, args = grad(Model().apply), (Model().init(random.key(0), x), x)
+step = grad(lambda params, x, key: Model().apply(params, x, rngs=dict(dropout=key)))
+args = Model().init(random.key(0), x), x, random.key(1)
 """
 LAYERS = """
 import jax
@@ -55,11 +56,13 @@ PROGRAMS = {
     "layers": (LAYERS.replace("CALL", "block(x, w)"), "x = jax.checkpoint(block)(x, w)"),
     "a static argument": (
         LAYERS.replace("CALL", "layer(\n            x, w, at\n        )")
-        + "def layer(x, w, at):\n    return block(x, w) if at >= 0 else x",
+        + "def layer(x, w, at):\n    return x + jnp.sin((x - x.mean(0)) @ w) @ w.T if at >= 0 else x",
         "jax.checkpoint(lambda: layer(",
     ),
     "a function that JAX would trace only once": (
-        LAYERS.replace("CALL", "layer(x)").replace("    for at", "    layer = lambda x: block(x, w)\n    for at"),
+        LAYERS.replace("CALL", "layer(x)").replace(
+            "    for at", "    layer = lambda x: x + jnp.sin((x - x.mean(0)) @ w) @ w.T\n    for at"
+        ),
         "jax.checkpoint(lambda: layer(x))()",
     ),
     "scan, in a file without the name jax": (
@@ -82,8 +85,10 @@ PROGRAMS = {
         """,
         "12, jax.checkpoint(lambda _, x:",
     ),
-    "cond": (
-        LAYERS.replace("CALL", "lax.cond(w[0, 0] > 0, block, lambda x, w: x, x, w)"),
+    "cond and switch": (
+        LAYERS.replace("CALL", "lax.cond(w[0, 0] > 0, block, lambda x, w: x, x, w)\n        x = SWITCH")
+        .replace("SWITCH", "lax.switch(w.argmax() % 2, branches, x, w)")
+        .replace("(ws, x)\n", "(ws[:2], x)\nbranches = [block, lambda x, w: -x]\n"),
         "jax.checkpoint(block), lambda x, w: x,",
     ),
     "vmap over a size that does not divide": (

@@ -14,7 +14,7 @@ import numpy
 
 from hloscope.fixes.jax.ir.program import Block, Value
 from hloscope.fixes.jax.recipes.guesses import Guess
-from hloscope.fixes.jax.recipes.source import Splice, diff_of, in_force
+from hloscope.fixes.jax.recipes.source import Splice, in_force
 from hloscope.model.units import format_bytes
 
 _TOLERANCE = 0.25
@@ -115,7 +115,6 @@ def option_lines(options: Mapping[str, object], *, has_own_jit_options: bool) ->
     return ["# nnx.jit takes no compiler options, so set this in the environment:", f"XLA_FLAGS='{flags}'"]
 
 
-def wording(splices: Sequence[Splice], options: Sequence[str], size_bytes: int, budget_bytes: int | None) -> str:
-    is_over = budget_bytes is not None and size_bytes > budget_bytes
-    size = f"# Written so, the step compiles to {format_bytes(size_bytes)}{', which is over the budget' if is_over else ''}."
-    return "\n".join([*diff_of(splices), *options, size])
+def size_line(size_bytes: int, budget_bytes: int | None, basis: str) -> str:
+    verdict = ", which is over the budget" if budget_bytes is not None and size_bytes > budget_bytes else ""
+    return f"# Written so, the step needs {format_bytes(size_bytes)} ({basis}){verdict}."

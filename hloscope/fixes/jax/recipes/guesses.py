@@ -84,6 +84,7 @@ def _checkpointed(ops: Sequence[Op], calls: Calls, library: str | None, policies
         if call.is_of_a_block and not any(isinstance(node, ast.NamedExpr) for node in ast.walk(call.node)):
             by_caller.setdefault(call.caller, []).append(call)
     groups = [own for own in by_caller.values() if sum(map(shares.__getitem__, own)) >= _MOST_OF_IT]
+    groups[:2] = sorted(groups[:2], key=len)  # one call of a block reads better than several calls inside it
     for own, policy in itertools.product(groups, policies):
         outer = [call for call in own if not any(call.node in ast.walk(c.node) for c in own if c.node is not call.node)]
         outer = list({call.node: call for call in outer}.values())
