@@ -30,7 +30,7 @@ class Edit:
     saving_bytes: int
     """The saving is the compiled size before this edit, less the size after it."""
     code: str
-    """The same change in the user's source, as a diff or as code. Where none is known, this says how to keep the plan."""
+    """The same change in the user's source, as a diff or as code. Failing that, it says how to keep the plan."""
     is_share: bool = False
     """True if the edit was compiled only together with others, so that its part of their saving is an estimate."""
 
@@ -38,6 +38,11 @@ class Edit:
     def has_recipe(self) -> bool:
         """Says whether `code` makes the edit without hloscope's plan."""
         return self.code not in ("", KEEP_THE_PLAN)
+
+    @property
+    def quotes_source(self) -> bool:
+        """A diff holds the user's own lines, which a page for others may have to leave out."""
+        return any(line.startswith("- ") for line in self.code.splitlines())
 
 
 @runtime_checkable

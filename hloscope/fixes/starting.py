@@ -55,7 +55,7 @@ def _problem(task: Task, framework: str, before: Explanation) -> EditingProblem:
     if is_keras2_model(task.function):
         from hloscope.fixes.tensorflow.keras2 import Keras2Problem
 
-        return TwoLevels(Keras2Problem(task, before), before)
+        return TwoLevels(Keras2Problem(task), before)
     if is_keras_model(task.function):
         from hloscope.fixes.keras.problem import KerasProblem
 

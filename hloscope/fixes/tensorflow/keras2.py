@@ -33,9 +33,9 @@ _COMPILED = ("optimizer", "compiled_loss", "compiled_metrics")
 
 
 class Keras2Problem(TensorFlowProblem):
-    def __init__(self, task: Task, before: Explanation) -> None:
+    def __init__(self, task: Task) -> None:
         self._model, step = task.function, keras2_subject(task.function, task.args, task.kwargs)
-        super().__init__(replace(task, function=step.function, args=step.args, kwargs={}), before)
+        super().__init__(replace(task, function=step.function, args=step.args, kwargs={}))
         self.name = type(self._model).__name__
         self.notes = [] if is_compiled(self._model) else [NOT_COMPILED]
 

@@ -1,4 +1,4 @@
-"""The code that `shrink` prints is applied to the source text as a person would, and must then do what the edit does."""
+"""The code that `shrink` prints is pasted into the source text, and must then do what the edit does."""
 
 import ast
 import re
@@ -198,6 +198,7 @@ def test_a_recipe_keeps_the_results_and_saves_what_is_shown(tmp_path, name):
     written = [edit for edit in shrunk.edits if edit.has_recipe]
     code = "\n".join(edit.code for edit in written)
     assert added in code and "To write it yourself" in str(shrunk), str(shrunk)
+    assert "To write it yourself" in shrunk.report() and "To write it yourself" not in shrunk.report(source=False)
 
     new_text, options = patched(text, code)
     new_step, new_args = loaded(tmp_path / "edited.py", new_text)

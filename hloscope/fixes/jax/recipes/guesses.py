@@ -61,7 +61,7 @@ def guesses_for(edit: PlannedEdit, ops: Sequence[Op], calls: Calls, library: str
 
 
 def _policies(edit: PlannedEdit, ops: Sequence[Op]) -> tuple[str, ...]:
-    """An empty name stands for no policy. Products with batch axes are those of attention, which are cheap to repeat."""
+    """An empty name stands for no policy. Products with batch axes are attention's, which are cheap to repeat."""
     if edit.kind == "recompute_blocks":
         return ("",)
     return ("", "dots_with_no_batch_dims_saveable") if any(map(products_of, ops)) else ("dots_saveable", "")
