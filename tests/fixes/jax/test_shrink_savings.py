@@ -104,7 +104,7 @@ def wide_batch(fixed):
 @pytest.mark.parametrize(
     ("case", "kind"),
     [
-        (layers, "recompute_blocks"),
+        (layers, "recompute_values"),
         (scanned, "recompute_scan"),
         (branches, "recompute_branches"),
         (running_sum, "fence"),
