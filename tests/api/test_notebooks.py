@@ -13,8 +13,19 @@ nbformat.write(book, sys.argv[2])
 """
 
 
+each_notebook = pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+
+
+@each_notebook
+def test_notebook_can_be_read_without_running(path):
+    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1)), "run notebooks/refresh.py"
+    stored = str([cell.outputs for cell in cells])
+    assert "MiB" in stored and "<iframe" not in stored
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+@each_notebook
 def test_notebook_runs_and_shows_rich_results(path, tmp_path):
     book = nbformat.read(path, 4)
     if "gpu_dump" in path.name:
@@ -30,5 +41,7 @@ def test_notebook_runs_and_shows_rich_results(path, tmp_path):
     for source, outputs in shown.items():
         if source.startswith("%%hloscope"):
             assert "tf.cond(use" in outputs[-1]["text/plain"]
+        if "setrlimit" in source:
+            assert "Out of memory" in str(next(cell.outputs for cell in cells if cell.source == source))
         if source.endswith(".plot()"):
             assert "image/png" in outputs[-1]

@@ -7,7 +7,7 @@ To add a rewrite:
      sites at each level of strength, and has a `Stage`, which is its place in a plan's order.
    - `apply` takes a block and edits, and gives the new block. It may use nothing but the edits' JSON, and finds each
      site with `labels.label_in`, which raises if the site is gone. It must never repeat or drop an op with effects.
-   - `describe` gives the sentence and the lines.
+   - `describe` gives the sentence and the lines. A recipe for the edit goes in `recipes/guesses.py`.
 2. List it here, under `FIRST`, `PREDICTED` or `TRIED`.
 3. Name its kind in `causes/edits.py`, and in the tables of `docs/shrink.md` and `docs/formats.md`.
 4. Add it to `REWRITES` in `tests/shrinkable.py`, so that the property tests force it on random steps, and give it a
