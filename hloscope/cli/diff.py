@@ -51,6 +51,9 @@ def run(arguments: argparse.Namespace) -> int:
     for pair in grown:
         limit = read_as(allowed.size_bytes) if allowed.size_bytes else f"{100 * allowed.share:g}%"
         common.warn(f"{pair.module} has grown to {format_bytes(pair.after_bytes or 0)}, by more than {limit}")
+    if allowed and not grown and (doubt := result._difference.after.doubt_about_run):
+        common.warn(f"B cannot be held to --max-growth. {doubt}")
+        return 1
     return 1 if grown else 0
 
 

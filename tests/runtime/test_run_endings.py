@@ -78,6 +78,14 @@ def test_findings_stand_in_a_stored_run_that_has_only_an_exit_status(tmp_path):
     assert hloscope.fit(dump, budget="1MiB").fits is False
 
 
+def test_a_run_that_failed_does_not_pass_the_gate_on_growth(cli, tmp_path):
+    clean, dump = SAMPLES / "gpu_healthy", shutil.copytree(SAMPLES / "gpu_healthy", tmp_path / "dump")
+    (dump / "hloscope.json").write_text(json.dumps({"format": 1, "runs": [{"folder": ".", "exit_status": 1}]}))
+    gated = cli("diff", clean, dump, "--max-growth", "5%")
+    assert gated.status == 1 and "The run failed" in gated.err
+    assert cli("diff", clean, dump).status == cli("diff", dump, clean, "--max-growth", "5%").status == 0
+
+
 JAX_LOOP = """
 import jax, jax.numpy as jnp
 def loss(w): return jnp.sum(jnp.sin(w @ w))
