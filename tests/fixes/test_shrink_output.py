@@ -256,7 +256,7 @@ def test_a_verification_reads_as_a_sentence():
     ("sample", "is_named"),
     [
         ("gpu_fusion_fan_in", True),
-        ("tf2.13_fusion_fan_in", False),
+        ("tf2.13_fusion_fan_in", True),
         ("tf_cond_residuals", True),
         ("gpu_captured_constant", False),
         ("gpu_healthy", False),

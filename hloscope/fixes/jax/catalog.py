@@ -1,21 +1,4 @@
-"""Every rewrite, and how a plan's edits are applied to a traced program.
-
-To add a rewrite:
-
-1. Write `rewrites/NAME.py`, ending in a `Rewrite` of three functions. `fences.py` is a short example.
-   - `propose` looks at the program and the predicted peak, and yields `Option`s. An option gives the edits for single
-     sites at each level of strength, and has a `Stage`, which is its place in a plan's order.
-   - `apply` takes a block and edits, and gives the new block. It may use nothing but the edits' JSON, and finds each
-     site with `labels.label_in`, which raises if the site is gone. It must never repeat or drop an op with effects.
-   - `describe` gives the sentence and the lines. A recipe for the edit goes in `recipes/guesses.py`.
-2. List it here, under `FIRST`, `PREDICTED` or `TRIED`.
-3. Name its kind in `causes/edits.py`, and in the tables of `docs/shrink.md` and `docs/formats.md`.
-4. Add it to `REWRITES` in `tests/shrinkable.py`, so that the property tests force it on random steps, and give it a
-   case in `tests/fixes/jax/test_shrink_savings.py`.
-
-A new primitive needs only a rule in `parts/axes.py`, or a reason in `parts/without_rule.py`. Saved plans count ops, so
-a change to how `ir/tracing.py` opens them must keep `tests/stored/plan-1-jax.json` working.
-"""
+"""Every rewrite, and how a plan's edits are applied to a traced program."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The three parts of a rewrite, and what each is given. catalog.py says how to add one."""
+"""The three parts of a rewrite, and what each is given. docs/architecture.md says how to add one."""
 
 from __future__ import annotations
 
