@@ -42,8 +42,7 @@ def test_every_output_says_that_the_figure_is_planned(cli, planned, tmp_path):
 
 
 @pytest.mark.slow
-def test_run_uses_the_cpu_and_explains_the_plan(cli, tmp_path, monkeypatch):
-    monkeypatch.delenv("XLA_FLAGS")
+def test_run_uses_the_cpu_and_explains_the_plan(cli, tmp_path):
     done = cli("run", "--target", "l4x2", "--json", "-o", tmp_path, "--", sys.executable, "-c", SCRIPT)
     data = json.loads(done.out)
     assert "cpu 2" in done.err

@@ -17,6 +17,7 @@ from hloscope.fixes.scripts.session import Session
 from hloscope.model.targets import Target
 from hloscope.model.units import MIB
 from hloscope.runtime.dry.course import Course
+from hloscope.runtime.dry.platform import answering_as
 from hloscope.runtime.dry.stand_ins import LARGE_ARRAY_BYTES, StandIns
 from hloscope.runtime.jax.outline import Outline, outline_of
 from hloscope.runtime.jax.private.functions import zeros_of
@@ -39,7 +40,12 @@ class DryRun:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with self._stand_ins.watching(), handled_by(self), tracing_for(self._target, also_op_by_op=True):
+        with (
+            self._stand_ins.watching(),
+            handled_by(self),
+            tracing_for(self._target, also_op_by_op=True),
+            answering_as(self._target),
+        ):
             yield
 
     def lower(self, program: Program) -> Lowered:

@@ -63,10 +63,10 @@ def script_settings(options: ScriptOptions | None, target: Target | None, scratc
     return {**known, "started_ns": time.time_ns(), "version": hloscope.__version__}
 
 
-def on_cpu_for(target: Target | None, base: Mapping[str, str]) -> dict[str, str]:
+def on_cpu_for(target: Target | None) -> dict[str, str]:
     """The variables that keep a command off any real accelerator, with as many CPU devices as the target has."""
     changes = {**tpu.ENVIRONMENT, "JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-    if target and target.count > 1 and "device_count" not in base.get("XLA_FLAGS", ""):
+    if target:  # this overrides XLA's flag for the host's devices, which would not change the number of real cards
         changes["JAX_NUM_CPU_DEVICES"] = str(target.count)
     return changes
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -45,7 +44,7 @@ class Job:
     def run(
         self, changes: Mapping[str, str], *, stdout_to_stderr: bool, on_start: Callable[[], None] | None = None
     ) -> Outcome:
-        on_cpu = on_cpu_for(self.target, os.environ) if self.target or self.is_dry else {}
+        on_cpu = on_cpu_for(self.target) if self.target or self.is_dry else {}
         shown = {ON_TERMINAL: "1"} if self.script and sys.stderr.isatty() else {}
         every = {**changes, **on_cpu, **shown}
         return run_command(self.command, every, stdout_to_stderr=stdout_to_stderr, on_start=on_start)

@@ -126,6 +126,21 @@ def test_a_dry_run_plans_sharded_cudnn_attention(run):
     assert result.status == 0 and 4 * shard_bytes < step["allocated_bytes"] < 10 * shard_bytes
 
 
+@pytest.mark.slow
+def test_a_dry_run_takes_the_branch_for_the_targets_platform(run):
+    code = """
+        import jax, jax.numpy as jnp
+
+        print("on", jax.default_backend(), jax.devices()[0].platform, jax.device_count("gpu"))
+        assert jax.local_devices(backend="cuda") == jax.local_devices(0, "gpu") == jax.devices("cpu")
+        size = 1 << 15 if jax.default_backend() == "gpu" else 1 << 10
+        jax.jit(jax.grad(lambda w: jnp.sin(w).sum()))(jax.device_put(jnp.ones((size, size)), jax.devices("gpu")[0]))
+    """
+    result = run("--json --dry-run --target h100x2", code)
+    assert result.status == 0 and "on gpu gpu 2" in result.err
+    assert json.loads(result.out)["allocated_bytes"] == 8 << 30
+
+
 SAVES = {
     "numpy": ("np.save('old.npy', loss)", "replace or delete old.npy"),
     "pickle": ("pickle.dump(loss, open('old.pickle', 'wb'))", "replace or delete old.pickle"),
