@@ -177,7 +177,9 @@ def assert_as_exact(function, edited, given):
         assert old.dtype == new.dtype and errors[1] <= 2 * errors[0], errors
 
 
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize(
+    "name", [name if name == "einsum" else pytest.param(name, marks=pytest.mark.slow) for name in FUSED]
+)
 def test_attention_is_fused_with_its_gradient_however_it_is_spelled(name):
     (attention, window, masks), found = FUSED[name], []
     assert_as_exact(with_gradient(attention), fused(with_gradient(attention), found), arrays())
