@@ -107,7 +107,8 @@ def run(start, *calls):
 def test_a_damaged_plan_or_one_for_another_model_is_refused(tmp_path):
     problem, _ = started(built(), (X, Y), {}, None, str(tmp_path), None)
     cases = [
-        ([whole("model.layers[0]", "Dense", "chunk")], "is unknown"),
+        ([whole("model.layers[0]", "Dense", "offload")], "is unknown"),
+        ([whole("model.layers[0]", "Dense", "chunk")], "damaged"),
         ([PlannedEdit("recompute", {"layer": ["model"], "class": "Sequential"})], "damaged"),
         ([whole("model.layers[0]", "Dense", times=2)], "unknown parameter 'times'"),
         ([whole("model.layers[1]", "Dense")], "finds no site"),
