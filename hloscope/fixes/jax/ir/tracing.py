@@ -19,6 +19,7 @@ from hloscope.fixes.jax.ir import expansions
 from hloscope.fixes.jax.ir.equations import has_effects, is_high_level, lowered
 from hloscope.fixes.jax.ir.program import Block, Cond, Mapped, Op, Primitive, Scan, Site, Value, While, barrier, spliced
 from hloscope.frameworks.identify import FRAMEWORKS
+from hloscope.runtime.jax.private.functions import as_in_shard_map
 
 _CALLS = ("jit", "closed_call", "core_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2")
 
@@ -50,8 +51,9 @@ def block_of(jaxpr: Any, *, is_backward: bool = False, opened: Sequence[bool] = 
 
 def traced(function: Callable[..., Sequence[Any]], inputs: Sequence[Value], site: Site) -> _Translated:
     """Gives the ops of a little JAX code, as if they stood at `site`."""
-    with jax.sharding.use_abstract_mesh(site.mesh):
-        jaxpr = jax.make_jaxpr(function)(*(value.aval for value in inputs))
+    avals = [value.aval for value in inputs]
+    with jax.sharding.use_abstract_mesh(site.mesh), as_in_shard_map(site.mesh, avals):
+        jaxpr = jax.make_jaxpr(function)(*avals)
     return spliced(block_of(jaxpr), inputs, site)
 
 

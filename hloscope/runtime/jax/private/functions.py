@@ -141,6 +141,22 @@ def zeros_of(aval: Any) -> Any:
     return instantiate_zeros(Zero(aval))
 
 
+@contextlib.contextmanager
+def as_in_shard_map(mesh: Any, avals: Sequence[Any]) -> Iterator[None]:
+    """If some of the values vary over a mesh's axes, JAX makes the constants that they meet in the block vary too."""
+    with contextlib.ExitStack() as stack:
+        if mesh.manual_axes:
+            with needed_for("Editing inside shard_map"):
+                from jax._src import config, core
+
+                if any(aval.mat.varying for aval in avals if isinstance(aval, core.ShapedArray)):
+                    stack.enter_context(
+                        core.extend_axis_env_nd([(name, mesh.shape[name]) for name in mesh.manual_axes])
+                    )
+                    stack.enter_context(config._check_vma(True))
+        yield
+
+
 def is_outermost() -> bool:
     """Says whether the caller is under no transformation, such as `jit`, `grad` or `vmap`."""
     from jax.extend import core
