@@ -51,8 +51,17 @@ def keys_first(q, k, v):
 
 
 def padding(q):
-    """The data decide it, and one example has no key at all."""
-    return (jnp.arange(LENGTH) < (lax.stop_gradient(q)[:, 0, 0, 0] * 0 + jnp.arange(BATCH) * 9)[:, None])[:, None, None]
+    """The data decide it, and about half of the examples have no key at all."""
+    first = lax.stop_gradient(q)[:, 0, 0, 0]
+    return (jnp.arange(LENGTH) < jnp.where(first > 0, 9 + 9 * first, 0)[:, None])[:, None, None]
+
+
+def adding(bias):
+    return lambda q, k, v: by_einsum(q, k, v, lambda scores: scores + bias(q))
+
+
+def turned(x):
+    return jnp.stack([x[..., DEPTH // 2 :], -x[..., : DEPTH // 2]], -1).reshape(x.shape)
 
 
 def scanned(layer):
@@ -103,6 +112,13 @@ FUSED = {
         1,
     ),
     "bias": (lambda q, k, v: by_einsum(q, k, v, lambda x: x + jnp.asarray(slopes("float32"), q.dtype)), None, 0),
+    "added padding": (adding(lambda q: jnp.where(padding(q), 0, -1e9)), None, 0),
+    "added mild padding": (adding(lambda q: (1 - padding(q).astype("float32")) * -1e4), None, 0),
+    "added band": (adding(lambda q: jnp.where(CAUSAL.T, 0, -1e9)), None, 0),
+    "subtracted padding": (lambda q, k, v: by_einsum(q, k, v, lambda x: x - 1e30 * ~padding(q)), None, 0),
+    "bias that masks": (adding(lambda q: jnp.sort(jnp.where(padding(q), 0, -1e9).astype(q.dtype))), None, 0),
+    "scaled in float32": (lambda q, k, v: by_einsum(q.astype("float32") / 1.7, k.astype("float32"), v), None, 0),
+    "depth in pieces": (lambda q, k, v: by_einsum(turned(q), turned(k), v), None, 0),
     "checkpoint": (jax.checkpoint(masked(CAUSAL)), LENGTH, 0),
     "scan": (scanned(jax.checkpoint(by_vmap)), LENGTH, 0),
     "constraint": (functools.partial(by_einsum, change=constrained), None, 0),
@@ -134,10 +150,10 @@ REFUSED = {
     "dropout": (functools.partial(by_einsum, softmax=with_dropout), "dropout"),
     "own gradient": (functools.partial(by_einsum, change=halved_gradient), "more than a softmax"),
     "read elsewhere": (reading_weights, "also read by sort"),
-    "added padding": (lambda q, k, v: by_einsum(q, k, v, lambda x: x + jnp.where(padding(q), 0, -1e9)), "no key"),
+    "two added masks": (adding(lambda q: jnp.where(padding(q), 0, -1e9) + jnp.where(CAUSAL, 0, -1e9)), "all masked"),
     "learnt bias": (lambda q, k, v: by_einsum(q, k, v, lambda x: x + q[0, :, 0, 0]), "gradient of a bias"),
     "wide bias": (functools.partial(by_einsum, change=lambda x: x + slopes("float32")), "round its bias"),
-    "float32": (lambda q, k, v: by_einsum(q.astype("float32") * 1.1, k, v), "16-bit"),
+    "float32": (lambda q, k, v: by_einsum(q.astype("float32") + 0.1, k, v), "16-bit"),
 }
 
 
@@ -188,12 +204,16 @@ def test_attention_is_fused_with_its_gradient_however_it_is_spelled(name):
     ] * len(found)
 
 
-def test_it_is_fused_inside_shard_map():
+@pytest.mark.parametrize(
+    "name",
+    ["vmap", *(pytest.param(name, marks=pytest.mark.slow) for name in ("padding", "added padding", "bias"))],
+)
+def test_it_is_fused_inside_shard_map(name):
     rows, found = PartitionSpec("rows"), []
     mesh = Mesh(np.array(jax.devices()), ("rows",))
-    step = jax.shard_map(with_gradient(by_vmap), mesh=mesh, in_specs=rows, out_specs=rows)
+    step = jax.shard_map(with_gradient(FUSED[name][0]), mesh=mesh, in_specs=rows, out_specs=rows)
     assert_as_exact(step, fused(step, found), arrays())
-    assert [each.window for each in found] == [LENGTH]
+    assert [each.window for each in found] == [FUSED[name][1]]
 
 
 def test_it_is_fused_without_a_gradient_and_with_that_of_one_array_alone():

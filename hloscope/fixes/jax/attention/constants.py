@@ -7,11 +7,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import numpy
 
+from hloscope.fixes.jax.attention.layouts import moves_entries
+from hloscope.fixes.jax.attention.on_rows import ENTRY_BY_ENTRY
 from hloscope.fixes.jax.ir.program import Block, Cond, Function, Mapped, Op, Scan, Value
 from hloscope.fixes.jax.ir.running import run
 from hloscope.fixes.jax.rewrites.recompute import ops_making
 from hloscope.runtime.threads import outside_blocks
+
+_LONGEST_WAY_TO_MASK = 10
+"""At most this many ops lie between a boolean and the mask that is made of it."""
 
 
 def _unplaced(op: Op) -> Op:
@@ -64,11 +70,22 @@ class Scope:
         except (ValueError, NameError, jax.errors.JaxRuntimeError):  # it needs a mesh, or a device's place in one
             return None
 
-    def has_literal(self, value: Value, test: Callable[[Any], bool], depth: int) -> bool:
-        """Says whether a scalar that passes the test goes into the value, at most `depth` ops earlier."""
+    def levels(self, value: Value, depth: int = _LONGEST_WAY_TO_MASK) -> frozenset[float] | None:
+        """Gives every number that an entry can be, if the value is made of booleans and scalars, and else None."""
+        if value.aval.dtype == bool:
+            return frozenset((0.0, 1.0))
         if value.is_constant:
-            return not value.shape and test(value.constant)
+            return frozenset(map(float, numpy.ravel(value.constant))) if value.size == 1 else None
         if self.outer and value in self.given:
-            return self.outer.has_literal(self.given[value], test, depth)
+            return self.outer.levels(self.given[value], depth)
         op = self.block.makers.get(value)
-        return op is not None and depth > 0 and any(self.has_literal(each, test, depth - 1) for each in op.inputs)
+        if op is None or not depth or not (moves_entries(op) or op.name in ENTRY_BY_ENTRY):
+            return None
+        operands = [own for each in op.inputs if (own := self.levels(each, depth - 1))]
+        if len(operands) < len(op.inputs):
+            return None
+        if moves_entries(op):
+            return operands[0]
+        with numpy.errstate(all="ignore"):
+            results = ENTRY_BY_ENTRY[op.name](op, *numpy.meshgrid(*map(list, operands)))
+        return frozenset(map(float, numpy.ravel(results)))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,11 +21,20 @@ from hloscope.fixes.jax.ir.program import Op
 _DEEPEST = 256
 _DEPTH_STEP = 8
 """cuDNN takes heads whose depth is a multiple of this, and at most `_DEEPEST`."""
-HUGE = -1e4
-"""A number at least this far below zero is meant to mask."""
-_OPS_OF_AN_ADDED_MASK = 6
+HUGE = -9.9e3
+"""A number at least this far below zero is meant to mask. The usual -10,000 is -9,984 in bfloat16."""
 _HALF_TYPES = ("bfloat16", "float16")
+_EMPTY_ROW = "a row whose keys are all masked would come out differently"
 IS_WIDE = "its queries, keys and values are not in one 16-bit type"
+
+
+@dataclass(frozen=True)
+class Bias:
+    placed: Placed
+    only_masks: bool
+    """Each entry is zero or huge."""
+    added_in: Any
+    """This is the type of its sum with the scores, which decides whether a huge entry leaves anything of them."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +51,9 @@ class Attention:
     window: int | None
     masks: list[Placed]
     """The masks that `window` does not stand for."""
-    bias: Placed | None
+    bias: Bias | None
+    factors: dict[str, float]
+    """The program multiplies the query or the key by this number, in a wider type, before it makes the scores."""
 
 
 @dataclass(frozen=True)
@@ -89,19 +101,48 @@ def _checked(scope: Scope, region: Region) -> Attention:
     if region.objections:
         raise NotFusable(region.objections[0])
     arrays, results = _roles(region)
+    factors = {}
+    for role in ("query", "key"):
+        arrays[role], factors[role] = _unscaled(scope, region, arrays[role])
     outside = _outside(scope, region)
     grid, shared_heads = _grid(region, arrays, outside)
-    windows = {mask: _window(scope, mask, grid, lambda mask: mask == 0) for mask in outside.added_masks}
+    added = {mask: _window(scope, mask, grid, lambda mask: mask == 0) for mask in outside.added_masks}
+    windows: dict[Placed, int | None] = {mask: window for mask, window in added.items() if window}
+    others = [mask for mask in added if mask not in windows]
+    outside = replace(
+        outside,
+        added_masks={mask: outside.added_masks[mask] for mask in windows},
+        biases=[*outside.biases, *others],
+        masking_biases=[*outside.masking_biases, *others],
+    )
     formula = formula_of(region, outside)
     for mask, keeps in formula.keeps.items():
         windows[mask] = _window(scope, mask, grid, functools.partial(jnp.equal, keeps))
     masks = [mask for mask, window in windows.items() if window is None]
-    if not outside.added_masks.keys().isdisjoint(masks) or (masks and formula.empty_row is None):
-        raise NotFusable("a row whose keys are all masked would come out differently")
+    if (outside.masking_biases and len([*windows, *outside.biases]) > 1) or (masks and formula.empty_row is None):
+        raise NotFusable(_EMPTY_ROW)
     _check_kernel(arrays, outside, grid, has_extras=bool(masks or outside.biases))
     window = min(filter(None, windows.values()), default=None)
-    bias = next(iter(outside.biases), None)
-    return Attention(region.scores, arrays, results, grid, shared_heads, formula, window, masks, bias)
+    bias = next((_bias(region, each, each in outside.masking_biases) for each in outside.biases), None)
+    return Attention(region.scores, arrays, results, grid, shared_heads, formula, window, masks, bias, factors)
+
+
+def _unscaled(scope: Scope, region: Region, placed: Placed) -> tuple[Placed, float]:
+    """Goes back past a scaling of a 16-bit array in a wider type, which the kernel's own scale can take over."""
+    op = region.block.makers.get(placed.value)
+    if op and op.name in ("mul", "div") and placed.value.aval.dtype.name not in _HALF_TYPES:
+        for array, number in (op.inputs, op.inputs[::-1]) if op.name == "mul" else (op.inputs,):
+            source = source_of(region.block, Placed(array, placed.layout)) if array.size == placed.value.size else None
+            if source and source.value.aval.dtype.name in _HALF_TYPES:
+                least, greatest, _ = scope.computed(number, _extremes) or (0, 0, 0)
+                if least == greatest != 0:
+                    return source, float(least) ** (1 if op.name == "mul" else -1)
+    return placed, 1.0
+
+
+def _bias(region: Region, placed: Placed, only_masks: bool) -> Bias:
+    reads = (each for each in region.outside.values() if source_of(region.block, each, past_broadcasts=True) == placed)
+    return Bias(placed, only_masks, next(reads).value.aval.dtype)
 
 
 def _roles(region: Region) -> tuple[dict[str, Placed], dict[str, Placed]]:
@@ -141,7 +182,7 @@ def _roles(region: Region) -> tuple[dict[str, Placed], dict[str, Placed]]:
 
 
 def _outside(scope: Scope, region: Region) -> Outside:
-    scalars, masks, added_masks, biases = {}, [], {}, []
+    scalars, masks, added_masks, biases, masking_biases = {}, [], {}, [], []
     for placed in dict.fromkeys(
         source_of(region.block, each, past_broadcasts=True) for each in region.outside.values()
     ):
@@ -156,11 +197,14 @@ def _outside(scope: Scope, region: Region) -> Outside:
             scalars[placed] = float(extremes[0])
         elif extremes is not None and extremes[2] <= HUGE and extremes[1] == 0:
             added_masks[placed] = float(extremes[2])
-        elif scope.has_literal(value, lambda number: float(number) <= HUGE, _OPS_OF_AN_ADDED_MASK):
-            raise NotFusable("its mask is added to the scores, and a row with no key would come out differently")
         else:
             biases.append(placed)
-    return Outside(scalars, masks, added_masks, biases)
+            levels = (scope.levels(value) or frozenset()) - {0}
+            if any(abs(level) >= -HUGE for level in levels):
+                if len(levels) > 1:
+                    raise NotFusable(_EMPTY_ROW)
+                masking_biases.append(placed)
+    return Outside(scalars, masks, added_masks, biases, masking_biases)
 
 
 def _extremes(array: Any) -> Any:
@@ -202,8 +246,13 @@ def layout_for(placed: Placed, grid: Layout) -> Layout:
     return (*(each if own & layouts.indices_in([each]) else () for each in grid[:2]), *grid[2:])
 
 
+def depth_of(placed: Placed) -> int:
+    """A reshape may have cut the depth into pieces, as in a rotary embedding."""
+    return math.prod(piece.size for own in placed.layout for piece in own if piece.of == DEPTH)
+
+
 def _check_kernel(arrays: dict[str, Placed], outside: Outside, grid: Layout, *, has_extras: bool) -> None:
-    depths = {piece.size for placed in arrays.values() for own in placed.layout for piece in own if piece.of == DEPTH}
+    depths = {depth_of(placed) for placed in arrays.values()}
     depth, dtype = depths.pop(), arrays["query"].value.aval.dtype
     if depths or depth > _DEEPEST or depth % _DEPTH_STEP:
         raise NotFusable(f"cuDNN takes heads of one depth, which is a multiple of {_DEPTH_STEP} up to {_DEEPEST}")
@@ -211,5 +260,6 @@ def _check_kernel(arrays: dict[str, Placed], outside: Outside, grid: Layout, *, 
         raise NotFusable("with a mask or a bias, cuDNN takes only even lengths")
     if dtype.name not in _HALF_TYPES or any(placed.value.aval.dtype != dtype for placed in arrays.values()):
         raise NotFusable(IS_WIDE)
-    if len(outside.biases) > 1 or any(bias.value.aval.dtype != dtype for bias in outside.biases):
+    exact = [bias for bias in outside.biases if bias.value.aval.dtype == dtype or bias in outside.masking_biases]
+    if len(outside.biases) > min(len(exact), 1):
         raise NotFusable(f"cuDNN would round its bias to {dtype.name}")

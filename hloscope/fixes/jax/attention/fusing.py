@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from hloscope.fixes.jax.attention.finding import HUGE, Attention, layout_for
-from hloscope.fixes.jax.attention.kernel import Settings, attend
+from hloscope.fixes.jax.attention.finding import HUGE, Attention, Bias, depth_of, layout_for
+from hloscope.fixes.jax.attention.kernel import Settings, attend, for_each_head
 from hloscope.fixes.jax.attention.layouts import Layout, rearranged, whole
 from hloscope.fixes.jax.attention.region import DEPTH
 from hloscope.fixes.jax.ir.program import Block, Op, Value
 from hloscope.fixes.jax.ir.tracing import traced
+
+_COARSE_SPACING = 8
+"""Where neighbouring floats lie this far apart, a sum keeps nothing of the scores."""
 
 
 def with_kernels(block: Block, found: Sequence[Attention]) -> Block:
@@ -23,7 +28,7 @@ def with_kernels(block: Block, found: Sequence[Attention]) -> Block:
     stand_ins: dict[Value, Value] = {}
     added: list[Op] = []
     for attention in found:
-        given = [*attention.arrays.values(), *attention.masks, *filter(None, [attention.bias])]
+        given = [*attention.arrays.values(), *attention.masks, *([attention.bias.placed] if attention.bias else [])]
         site = attention.scores.site
         ops, results = traced(functools.partial(_products, attention), [each.value for each in given], site)
         stand_ins.update(zip((each.value for each in attention.results.values()), results, strict=True))
@@ -59,7 +64,7 @@ def _in_order(ops: Sequence[Op], makers: dict[Value, Op]) -> list[Op]:
 def _products(attention: Attention, *operands: Any) -> list[Any]:
     """Takes the arrays, the masks and the bias as the program has them, and gives the results that it had."""
     (batch, heads, rows, keys), given = attention.grid, iter(operands)
-    depth = next(piece.size for own in attention.arrays["query"].layout for piece in own if piece.of == DEPTH)
+    depth = depth_of(attention.arrays["query"])
     for_queries: Layout = (batch, rows, heads, whole(DEPTH, depth))
     for_keys: Layout = (batch, keys, attention.shared_heads, whole(DEPTH, depth))
     wanted = {"query": for_queries, "key": for_keys, "value": for_keys, "cotangent": for_queries, "result": for_queries}
@@ -68,7 +73,10 @@ def _products(attention: Attention, *operands: Any) -> list[Any]:
         rearranged(next(given), mask.layout, layout_for(mask, attention.grid)) == attention.formula.keeps[mask]
         for mask in attention.masks
     ]
-    bias = attention.bias and rearranged(next(given), attention.bias.layout, layout_for(attention.bias, attention.grid))
+    bias = None
+    if attention.bias:
+        placed = attention.bias.placed
+        bias = attention.formula.bias_sign * rearranged(next(given), placed.layout, layout_for(placed, attention.grid))
     function = functools.partial(
         _attended, attention, functools.reduce(jnp.logical_and, masks) if masks else None, bias
     )
@@ -79,25 +87,71 @@ def _products(attention: Attention, *operands: Any) -> list[Any]:
         made |= zip(roles, pull_back(arrays["cotangent"]), strict=True)
     return [
         rearranged(made[role], wanted[role], placed.layout).astype(placed.value.aval.dtype)
+        / attention.factors.get(role, 1)
         for role, placed in attention.results.items()
     ]
 
 
 def _attended(attention: Attention, mask: Any, bias: Any, query: Any, key: Any, value: Any) -> Any:
     """The kernel never sees a row without keys. Such a row attends to all, and then gets what the original gave it."""
-    settings = Settings(attention.formula.scale, attention.window, mask is not None, bias is not None)
-    if bias is not None:  # the kernel's gradient loses a row whose logits are all huge, and a shift changes no softmax
-        top = bias.max(-1, keepdims=True)
-        bias = jnp.where(jnp.isfinite(top) & (top <= HUGE), bias - top, bias)
-    biases = () if bias is None else (bias,)
-    if mask is None:
-        return attend(settings, query, key, value, *biases)
+    scale = attention.formula.scale * math.prod(attention.factors.values())
+
+    def kernel(query: Any, mask: Any, bias: Any) -> Any:
+        settings = Settings(scale, attention.window, mask is not None, bias is not None)
+        return attend(settings, query, key, value, *(each for each in (mask, bias) if each is not None))
+
+    if mask is None and bias is None:
+        return kernel(query, None, None)
+    counted = jnp.ones((1, 1, query.shape[1], key.shape[1]), bool) if mask is None else mask
     if attention.window is not None:
         distance = jnp.arange(query.shape[1])[:, None] - jnp.arange(key.shape[1])
-        mask &= (distance >= 0) & (distance < attention.window)
-    has_keys = mask.any(-1, keepdims=True)
-    result = attend(settings, query, key, value, mask | ~has_keys, *biases)
+        counted &= (distance >= 0) & (distance < attention.window)
+    has_keys = counted.any(-1, keepdims=True)
+    counted |= ~has_keys
+    if attention.bias:
+        result = _with_bias(kernel, attention.bias, scale, counted, bias, query, key, value)
+    else:
+        result = kernel(query, counted, None)
+    if mask is None:
+        return result
     empty: Any = jnp.nan if attention.formula.empty_row == "nan" else 0
     if attention.formula.empty_row == "uniform":
-        empty = jnp.repeat(value.astype("float32").mean(1, keepdims=True), query.shape[2] // value.shape[2], axis=2)
+        empty = for_each_head(value.astype("float32").mean(1, keepdims=True), query)
     return jnp.where(has_keys.swapaxes(1, 2), result, jnp.asarray(empty, result.dtype))
+
+
+def _with_bias(
+    kernel: Callable[..., Any], kind: Bias, scale: float, counted: Any, bias: Any, query: Any, key: Any, value: Any
+) -> Any:
+    """Keeps huge entries of a bias from the kernel, whose gradient loses a row that has no others.
+
+    Such a row is shifted, which changes no softmax, and the entries that are still huge become a mask. In the original,
+    the sum with a huge entry may have rounded the scores away. The kernel then gets a query of zero, with the
+    derivative of the real one.
+    """
+    top = jnp.where(counted, bias, -jnp.inf).max(-1, keepdims=True)
+    is_shifted = jnp.isfinite(top) & (abs(top) >= -HUGE)
+    shifted = jnp.where(is_shifted, bias - top, bias)
+    is_low = (shifted <= HUGE) & (shifted < jnp.where(is_shifted, 0, top) + HUGE / 2)
+    is_rounded = is_shifted & (abs(top.astype("float32")) * float(jnp.finfo(kind.added_in).eps) >= _COARSE_SPACING)
+    rounded_query = jnp.where(is_rounded.swapaxes(1, 2), query - lax.stop_gradient(query), query)
+    rest = None if kind.only_masks else jnp.where(is_low | jnp.isinf(top), 0, shifted)
+    result = kernel(rounded_query, counted & ~is_low, rest)
+    is_uniform = is_rounded & (counted & (shifted == 0)).all(-1, keepdims=True)
+    result += _through_keys(scale, jnp.where(is_uniform.swapaxes(1, 2), query, 0), key, value).astype(result.dtype)
+    return jnp.where(jnp.isinf(top).swapaxes(1, 2), jnp.nan, result)
+
+
+def _through_keys(scale: float, query: Any, key: Any, value: Any) -> Any:
+    """Gives zero, with the derivative by the keys that attention has where all its weights are equal."""
+    query, value = lax.stop_gradient((query, value))
+    centred = (value - value.astype("float32").mean(1, keepdims=True)).astype(value.dtype)
+    product = functools.partial(jnp.einsum, preferred_element_type="float32")
+
+    def term(key: Any) -> Any:
+        moments = product("bsnh,bsnd->bnhd", for_each_head(key, query), for_each_head(centred, query))
+        return product("btnh,bnhd->btnd", query, moments * (scale / key.shape[1]))
+
+    zero = jax.custom_jvp(lambda key: jnp.zeros_like(query, "float32"))
+    zero.defjvps(lambda change, _, key: term(change))
+    return zero(key)

@@ -110,7 +110,7 @@ def _product(formula: str, left: Any, right: Any) -> Any:
 
 
 def _logits(settings: Settings, query: Any, key: Any, extras: Sequence[Any]) -> Any:
-    logits = settings.scale * _product("btnh,bsnh->bnts", query, _for_each_head(key, query))
+    logits = settings.scale * _product("btnh,bsnh->bnts", query, for_each_head(key, query))
     mask, bias = _mask_and_bias(settings, extras)
     if bias is not None:
         logits += bias
@@ -120,7 +120,7 @@ def _logits(settings: Settings, query: Any, key: Any, extras: Sequence[Any]) -> 
     return logits if mask is None else jnp.where(mask, logits, -jnp.inf)
 
 
-def _for_each_head(shared: Any, query: Any) -> Any:
+def for_each_head(shared: Any, query: Any) -> Any:
     return jnp.repeat(shared, query.shape[2] // shared.shape[2], axis=2)
 
 
@@ -128,18 +128,18 @@ def _plain_forward(settings: Settings, query: Any, key: Any, value: Any, *extras
     logits = _logits(settings, query, key, extras)
     statistics = jax.nn.logsumexp(logits, -1)
     weights = jnp.exp(logits - statistics[..., None]).astype(query.dtype)
-    return _product("bnts,bsnh->btnh", weights, _for_each_head(value, query)).astype(query.dtype), statistics
+    return _product("bnts,bsnh->btnh", weights, for_each_head(value, query)).astype(query.dtype), statistics
 
 
 def _plain_backward(settings: Settings, query: Any, key: Any, value: Any, *rest: Any) -> Sequence[Any]:
     *extras, result, statistics, cotangent = rest
     weights = jnp.exp(_logits(settings, query, key, extras) - statistics[..., None])
-    of_weights = _product("btnh,bsnh->bnts", cotangent, _for_each_head(value, query))
+    of_weights = _product("btnh,bsnh->bnts", cotangent, for_each_head(value, query))
     of_scores = settings.scale * weights * (of_weights - _product("btnh,btnh->bnt", cotangent, result)[..., None])
 
     def shared(left: Any, right: Any) -> Any:
         each = _product("bnts,btnh->bsnh", left, right)
         return each.reshape(*key.shape[:3], -1, key.shape[3]).sum(3).astype(key.dtype)
 
-    of_query = _product("bnts,bsnh->btnh", of_scores, _for_each_head(key, query)).astype(query.dtype)
+    of_query = _product("bnts,bsnh->btnh", of_scores, for_each_head(key, query)).astype(query.dtype)
     return of_query, shared(of_scores, query), shared(weights, cotangent)

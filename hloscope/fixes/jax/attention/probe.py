@@ -36,6 +36,8 @@ class Outside:
     added_masks: Mapping[Placed, float]
     """Each of these is zero for the keys that count, and otherwise a huge negative number, which is given."""
     biases: Sequence[Placed]
+    masking_biases: Sequence[Placed]
+    """These of the biases are known to be zero or huge in every entry."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Formula:
     scale: float
     keeps: Mapping[Placed, bool]
     """For each mask, this is its value at the keys that count."""
+    bias_sign: int
+    """This is -1 if the bias is subtracted."""
     empty_row: str | None
     """If every key of a row is masked, its weights are "uniform", "zero" or "nan". None stands for anything else."""
 
@@ -50,19 +54,19 @@ class Formula:
 def formula_of(region: Region, outside: Outside) -> Formula:
     if len(outside.masks) <= _MOST_MASKS:
         with numpy.errstate(all="ignore"):
-            for keeps in itertools.product((True, False), repeat=len(outside.masks)):
-                if found := _tried(region, outside, dict(zip(outside.masks, keeps, strict=True))):
+            for bias_sign, *keeps in itertools.product((1, -1), *[(1, 0)] * len(outside.masks)):
+                if found := _tried(region, outside, dict(zip(outside.masks, map(bool, keeps), strict=True)), bias_sign):
                     return found
     raise NotFusable(_NO_SOFTMAX)
 
 
-def _tried(region: Region, outside: Outside, keeps: Mapping[Placed, bool]) -> Formula | None:
+def _tried(region: Region, outside: Outside, keeps: Mapping[Placed, bool], bias_sign: int) -> Formula | None:
     draw, shape = numpy.random.default_rng(0), (len(_CENTRES), _KEYS)
     forward = [product.weights for product in region.products if product.weights not in region.backward]
 
     def run(scores: Any, counted: Sequence[Any], bias: Any, cotangent: Any) -> dict[Value, Any]:
         masks = [*keeps, *outside.added_masks]
-        given: dict[Placed, Any] = {**outside.scalars, **dict.fromkeys(outside.biases, bias)}
+        given: dict[Placed, Any] = {**outside.scalars, **dict.fromkeys(outside.biases, bias_sign * bias)}
         for mask, own in zip(masks, counted, strict=True):
             given[mask] = own == keeps[mask] if mask in keeps else numpy.where(own, 0, outside.added_masks[mask])
         return _on_rows(region, scores, cotangent, given)
@@ -98,7 +102,7 @@ def _tried(region: Region, outside: Outside, keeps: Mapping[Placed, bool]) -> Fo
     )
     if all(numpy.isnan(run(logits, way, bias, cotangent)[forward[0]]).all() for way in ways):
         empty_row = "nan"
-    return Formula(float(f"{scale:.9g}"), keeps, empty_row)
+    return Formula(float(f"{scale:.9g}"), keeps, bias_sign, empty_row)
 
 
 def _on_rows(region: Region, scores: Any, cotangent: Any, given: Mapping[Placed, Any]) -> dict[Value, Any]:
