@@ -29,8 +29,12 @@ def started(
         raise HloscopeError("a lowered function cannot be rewritten. Pass the function and its arguments.")
     if subject.framework == JAX and not is_keras_model(function) and (drafted := _drafted(task, subject, budget_bytes)):
         return drafted
+    if is_tensorflow := subject.framework == TENSORFLOW:
+        _check_stores(task)
     compiled = task.explain(subject)  # which also settles the framework of a plain function of NumPy arrays
     if subject.framework == TENSORFLOW:
+        if not is_tensorflow:
+            _check_stores(task)
         _check_schedule(compiled[1])
     return _problem(task, subject.framework, compiled[1]), Candidate((), (), *compiled)
 
@@ -69,6 +73,13 @@ def _problem(task: Task, framework: str, before: Explanation) -> EditingProblem:
     from hloscope.fixes.tensorflow.problem import TensorFlowProblem
 
     return TwoLevels(TensorFlowProblem(task), before)
+
+
+def _check_stores(task: Task) -> None:
+    from hloscope.fixes.tensorflow.stores import refuse_stores
+
+    if not (is_keras_model(task.function) or is_keras2_model(task.function)):
+        refuse_stores(task.function, task.args, task.kwargs)
 
 
 def _check_schedule(explanation: Explanation) -> None:

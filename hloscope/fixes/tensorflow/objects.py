@@ -22,7 +22,18 @@ import tensorflow as tf
 from hloscope.fixes.tensorflow.internals import autograph_artifact
 
 _MISSING = object()
-_WHOLE = (type, types.ModuleType, types.FunctionType, tf.Variable, tf.Tensor)
+_WHOLE = (
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    tf.Variable,
+    tf.Tensor,
+    tf.TensorSpec,
+    str,
+    int,
+    float,
+    type(None),
+)
 """Objects of these types are compared by identity, and their attributes are not watched."""
 
 
@@ -35,22 +46,24 @@ class Refreshing:
 
         @functools.wraps(function)
         def watched(*args: Any, **kwargs: Any) -> Any:
-            with _noting_reads([original, args, kwargs]) as read:
+            with noting_reads([original, args, kwargs]) as read:
                 results = function(*args, **kwargs)
-            self._read |= {key: (owner, _contents(_stored(owner, key[1]))) for key, owner in read.items()}
+            self._read |= {key: (owner, contents(_stored(owner, key[1]))) for key, owner in read.items()}
             return results
 
         self._new = functools.partial(tf.function, autograph_artifact(watched), **options)
         self._compiled = self._new()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not all(_same(held, _contents(_stored(owner, name))) for (_, name), (owner, held) in self._read.items()):
+        if not all(is_same(held, contents(_stored(owner, name))) for (_, name), (owner, held) in self._read.items()):
             self._compiled, self._read = self._new(), {}
         return self._compiled(*args, **kwargs)
 
 
 @contextlib.contextmanager
-def _noting_reads(roots: list[Any]) -> Iterator[dict[tuple[int, str], Any]]:
+def noting_reads(
+    roots: list[Any], on_reaching: Callable[[Any], None] = lambda _: None
+) -> Iterator[dict[tuple[int, str], Any]]:
     """Notes each attribute that the block reads of these objects, and of the objects that it reaches through them."""
     read: dict[tuple[int, str], Any] = {}
     watched: dict[int, Any] = {}
@@ -62,10 +75,11 @@ def _noting_reads(roots: list[Any]) -> Iterator[dict[tuple[int, str], Any]]:
             watch(_stored(owner, name))
 
     def watch(value: Any) -> None:
-        for each in _contents(value):
+        for each in contents(value):
             kind = type(each)
-            if issubclass(kind, _WHOLE) or id(each) in watched:
+            if not is_watchable(each) or id(each) in watched:
                 continue
+            on_reaching(each)
             watched[id(each)] = each
             try:
                 if kind not in hooked:
@@ -77,6 +91,10 @@ def _noting_reads(roots: list[Any]) -> Iterator[dict[tuple[int, str], Any]]:
     with contextlib.ExitStack() as hooks:
         watch(roots)
         yield read
+
+
+def is_watchable(value: Any) -> bool:
+    return not issubclass(type(value), _WHOLE)
 
 
 @contextlib.contextmanager
@@ -106,7 +124,7 @@ def _stored(owner: Any, name: str) -> Any:
     return value
 
 
-def _contents(value: Any) -> list[Any]:
+def contents(value: Any) -> list[Any]:
     """Flattens nested containers into their lengths and their items. A NumPy array is replaced by a digest."""
     found: list[Any] = []
     pending, seen = [value], {}
@@ -135,7 +153,7 @@ def _parts(item: Any) -> list[Any] | None:
     return [item.func, item.args, item.keywords] if kind is functools.partial else None
 
 
-def _same(earlier: list[Any], now: list[Any]) -> bool:
+def is_same(earlier: list[Any], now: list[Any]) -> bool:
     return len(earlier) == len(now) and all(
         a is b or (type(a) is type(b) and isinstance(a, (str, numbers.Number)) and a == b)
         for a, b in zip(earlier, now, strict=True)

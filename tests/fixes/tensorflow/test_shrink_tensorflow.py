@@ -266,6 +266,47 @@ def test_a_plain_function_sees_a_changed_object_and_is_traced_again_only_then(as
     assert traces[0] is not traces[1] is traces[2] and "__getattribute__" not in vars(Holder)
 
 
+def carrying(model, x):
+    model.state = model.state + x
+    return model.state
+
+
+def logging(model, x):
+    model.history.append(x * 2)
+    return x
+
+
+def counting(model, x):
+    model.count += 1
+    return x * model.count
+
+
+@pytest.mark.parametrize(("function", "name"), [(carrying, "state"), (logging, "history"), (counting, "count")])
+def test_a_plain_function_that_keeps_state_in_an_object_is_refused(function, name):
+    model = Holder()
+    model.state, model.history, model.count = X, [1], 0
+    with pytest.raises(hloscope.HloscopeError, match=f"changes Holder.{name} at each call"):
+        hloscope.shrink(function, model, X)
+    assert model.state is X and model.history == [1]
+
+
+def test_a_plain_function_may_build_a_layer_at_its_first_call():
+    class Lazy(tf.keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense, self.width = tf.keras.layers.Dense(4, activity_regularizer="l2"), None
+
+        def call(self, x):
+            self.width = self.width or x.shape[1]
+            return self.dense(x) / self.width
+
+    def step(model, x):
+        return model(x) + sum(model.losses)
+
+    model = Lazy()
+    assert_close(hloscope.shrink(step, model, X)(model, X), step(model, X))
+
+
 def test_a_nested_function_and_other_threads_are_traced_as_they_are():
     w, found = weight(), []
     inner = tf.function(lambda x: tf.cond(USE[0], lambda: tf.sin(tf.sin(x @ w)), lambda: x))
