@@ -42,7 +42,7 @@ def patched(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]
 @contextlib.contextmanager
 def once_imported(package: str, action: Callable[[], None]) -> Iterator[None]:
     """Runs `action` now if the package is imported, and otherwise right after the block imports it."""
-    if package in sys.modules:
+    if sys.modules.get(package):  # None stands for a package that must not be imported
         action()
     finder: Any = _Watcher(package, action)
     sys.meta_path.insert(0, finder)
