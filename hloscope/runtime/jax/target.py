@@ -71,12 +71,20 @@ def tracing_for(current: Callable[[], Target | None], *, also_op_by_op: bool = F
 @shared
 def _answering() -> AbstractContextManager[None]:
     def capability() -> str | None:
-        target = next(filter(None, (asked() for asked in _tracing_for[::-1])), None)
+        target = _traced_target()
         if target is None or target.backend != "gpu":
             return None
         return "{major}.{minor}".format_map(gpu_spec_fields(target.spec))
 
     return answering_for_gpu(capability, 10_000 * CUDNN_VERSION[0] + 100 * CUDNN_VERSION[1])
+
+
+def _traced_target() -> Target | None:
+    return next(filter(None, (asked() for asked in _tracing_for[::-1])), None)
+
+
+def is_tracing_for_cpu() -> bool:
+    return jax.default_backend() == "cpu" and not (_LOWERING_FOR.get() or _traced_target())
 
 
 def is_lowering_for_target() -> bool:

@@ -100,6 +100,15 @@ def test_the_parts_of_a_float16_sum_are_not_rounded(name):
     assert not chunked(total, (signs,), applied=applied)(signs).any() and applied
 
 
+def test_parts_of_a_bfloat16_gradient_run_with_the_cpu_s_default_libraries():
+    step = jax.grad(lambda w, v, x: (jnp.sin(x @ w) @ v).astype("float32").var(), (0, 1))
+    draw, applied = numpy.random.default_rng(0), []
+    args = [jnp.asarray(draw.normal(size=shape) / 8, "bfloat16") for shape in ((64, 256), (256, 64), (128, 16, 64))]
+    parted = jax.jit(forced(step, ("chunks", 0), applied=applied))(*args)
+    for found, wanted in zip(parted, jax.jit(step)(*args), strict=True):
+        assert applied and jnp.linalg.norm(found - wanted) < 0.01 * jnp.linalg.norm(wanted)
+
+
 def test_ties_share_a_maximum_s_gradient_also_behind_a_callback():
     def best(x, y):
         x = x * jax.pure_callback(lambda: numpy.float32(1), jax.ShapeDtypeStruct((), "float32"))

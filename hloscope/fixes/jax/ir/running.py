@@ -37,6 +37,7 @@ from hloscope.fixes.jax.ir.program import (
 from hloscope.fixes.jax.ir.tracing import block_of
 from hloscope.frameworks.loop_names import CHUNK_LOOP
 from hloscope.runtime.jax.private.functions import zeros_of
+from hloscope.runtime.jax.target import is_tracing_for_cpu
 
 
 def run(block: Block, *arguments: Any) -> list[Any]:
@@ -91,6 +92,9 @@ def _primitive(op: Primitive, arguments: list[Any]) -> Sequence[Any]:
         return threefry.threefry(*arguments)
     if op.name in (kernel.FORWARD, kernel.BACKWARD):
         return kernel.emitted(op.name, op.params["settings"], arguments, _cut_at)
+    if op.name == "dot_general" and op.outputs[0].aval.dtype == "float32" and is_tracing_for_cpu():
+        # XLA's CPU code has no float32 product of bfloat16 once it has folded a transpose in, and fails as it runs.
+        arguments = [as_type(each, "float32") if jax.typeof(each).dtype == "bfloat16" else each for each in arguments]
     unnamed = op.site.info.replace(name_stack=source_info_util.new_name_stack())
     return bind(op.equation.replace(source_info=unnamed), *arguments)
 
