@@ -77,7 +77,6 @@ def test_a_dry_run_plans_what_could_never_run_and_its_plan_makes_it_fit(run, tmp
 @pytest.mark.slow
 def test_a_dry_run_takes_little_memory_and_what_only_the_target_can_compile_is_no_obstacle(run):
     code = """
-        import resource
         import jax, jax.numpy as jnp, numpy as np
         from jax.sharding import NamedSharding, PartitionSpec as P
 
@@ -98,11 +97,11 @@ def test_a_dry_run_takes_little_memory_and_what_only_the_target_can_compile_is_n
         compiled = jax.jit(step, donate_argnums=0).lower(w, keys, count).compile()
         new, few = compiled(w, keys, count)
         assert w.is_deleted() and new.sharding.is_equivalent_to(NamedSharding(mesh, P("d")), 2) and few.shape == (2,)
-        print("resident", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10)
+        print(open("/proc/self/status").read())  # getrusage would give the peak of the process that started it
     """
     result = run("--json --dry-run --target h100x4", code)
     step = next(program for program in json.loads(result.out)["programs"] if program["has_gradient"])
-    assert result.status == 0 and int(re.search(r"resident (\d+)", result.err)[1]) < 2 * GIB
+    assert result.status == 0 and int(re.search(r"VmHWM:\s+(\d+)", result.err)[1]) << 10 < 2 * GIB
     assert step["allocated_bytes"] > 2.5 * GIB and step["other_bytes"] == 2000 * (4 << 20)
 
 

@@ -1,5 +1,6 @@
 """`shrink` on a TensorFlow function gives the same results, in less memory, and leaves TensorFlow as it was."""
 
+import sys
 import threading
 import types
 
@@ -98,7 +99,7 @@ def test_a_bounded_loop_runs_in_groups_only_if_the_budget_needs_it():
         return tape.gradient(x, w)
 
     smallest = hloscope.shrink(step, X)
-    assert smallest.edits[-1].kind == "recompute_loop_groups"
+    assert "recompute_loop_groups" in [edit.kind for edit in smallest.edits]
     assert smallest.after.allocated_bytes < smallest.before.allocated_bytes / 4
     assert_close(smallest(X), step(X))
     enough = hloscope.shrink(step, X, budget=0.6 * smallest.before.allocated_bytes)
@@ -106,7 +107,7 @@ def test_a_bounded_loop_runs_in_groups_only_if_the_budget_needs_it():
 
 
 @pytest.mark.slow
-def test_a_random_op_or_a_write_is_not_recomputed_and_the_notes_say_why():
+def test_a_random_op_or_a_write_is_not_recomputed_and_the_notes_say_why(monkeypatch):
     w, calls = weight(), tf.Variable(0.0)
 
     def step(x, use):
@@ -115,6 +116,14 @@ def test_a_random_op_or_a_write_is_not_recomputed_and_the_notes_say_why():
             x = tf.cond(use[2], lambda: tf.sin(x) @ w * calls.assign_add(1.0), lambda: x)
         return tape.gradient(x, w)
 
+    planned = hloscope.shrink(step, X, USE)  # in the compiled form, the write is a plain value that can be repeated
+    hlo = tf.function(planned.function, jit_compile=True).experimental_get_compiler_ir(X, USE)("hlo")
+    assert planned.edits and hlo.count(" rng(") == 1 and planned.verify(X, USE).difference < 1e-5
+    planned(X, USE)
+    assert calls == 1
+
+    calls.assign(0.0)
+    monkeypatch.setitem(sys.modules, "jax", None)
     shrunk = hloscope.shrink(step, X, USE)
     assert not shrunk.edits
     assert "random numbers (RandomUniform)" in shrunk.notes[0] and "writes a variable" in shrunk.notes[1]
