@@ -72,11 +72,14 @@ def compiled_form(python_function: Callable[..., Any], arguments: Arguments) -> 
     if any(isinstance(leaf, (tf.Variable, tf.__internal__.CompositeTensor)) for leaf in arguments.leaves):
         raise HloscopeError("a variable, or a sparse or ragged tensor, is among its arguments")
 
+    from tensorflow.python.autograph.impl.api import autograph_artifact
+
     def flat(*tensors: Any) -> Any:
         args, kwargs = arguments.with_tensors(tensors)
         return python_function(*args, **kwargs)
 
-    function = tf.function(flat, jit_compile=True, autograph=False)
+    # With `autograph=False`, TensorFlow would also refuse to convert the user's function further in.
+    function = tf.function(autograph_artifact(flat), jit_compile=True)
     with outside_graphs(), PROCESS_MODES, outside_blocks(), users_lines():
         concrete = function.get_concrete_function(*arguments.specs)
         proto = function.experimental_get_compiler_ir(*arguments.specs)(stage="hlo_serialized")

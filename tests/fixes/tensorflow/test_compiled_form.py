@@ -109,6 +109,20 @@ def test_the_result_takes_other_shapes_also_where_a_graph_does_not_know_them(chu
     np.testing.assert_allclose(chunked(draw(512, 8).numpy().tolist()), nearest(draw(512, 8)), rtol=1e-5)
 
 
+def test_a_function_that_needs_autograph_is_chunked():
+    @tf.function(jit_compile=True)
+    def step(x):
+        for _ in tf.range(2):
+            x = tf.sin(x)
+        if x[0, 0] > 0:
+            x = -x
+        return nearest(x + 1)
+
+    shrunk = hloscope.shrink(step, draw(1024, 8), budget="1MiB")
+    assert shrunk.fits
+    np.testing.assert_allclose(shrunk(draw(1024, 8)), step(draw(1024, 8)), rtol=1e-5)
+
+
 def test_a_gradient_from_outside_is_the_originals(chunked):
     np.testing.assert_allclose(
         with_gradient(chunked)(draw(64, 8))[1], with_gradient(nearest)(draw(64, 8))[1], atol=1e-4
