@@ -261,6 +261,15 @@ def _pulled_back_twice(loss, ws, x):
     return first, pull_back(jnp.cos(first[1].sum()))
 
 
+def _penalised(loss, ws, x):
+    """As in a GAN's critic, one backward pass lies in the middle of another's forward pass."""
+
+    def total(ws):
+        return jnp.square(jax.grad(loss, 1)(ws, x)).sum() + loss(ws, x / 2) - loss(ws, -x)
+
+    return jax.value_and_grad(total)(ws)
+
+
 _ENDINGS = [
     *[_gradient] * 4,
     _two_updates,
@@ -268,5 +277,6 @@ _ENDINGS = [
     _per_example,
     _jacobian,
     _pulled_back_twice,
+    _penalised,
     lambda loss, ws, x: loss(ws, x),
 ]

@@ -56,6 +56,7 @@ class JaxProblem(ABC):
         self._devices = module.partitions if module else 1
         self.name = name
         self.notes: list[str] = []
+        self._has_failed = False
         self._drafts: dict[Edits, Callable[[], tuple[ModuleFiles, Explanation]]] = {}
 
     @abstractmethod
@@ -77,6 +78,7 @@ class JaxProblem(ABC):
                 earlier = tuple(edit for edit in outcome.best.edits if edit.kind in _BEFORE_KERNELS)
                 self.notes += fused_attention.notes_on(self._planner.applied(earlier).block, self._before)
         except Exception as error:  # the best program so far is still right, and is worth more than a traceback
+            self._has_failed = True
             opening = "No further edit was made" if outcome.best.edits else "Nothing was changed"
             self.notes.append(f"{opening}, since {_cause_of(error)}.")
 
@@ -137,7 +139,7 @@ class JaxProblem(ABC):
         return changes
 
     def obstacles(self, best: Candidate) -> list[str]:
-        if "_planner" not in vars(self):  # the function could not be traced, and a note says so
+        if self._has_failed or "_planner" not in vars(self):  # a note says why the search did not end
             return []
         original, edited = (self._planner.applied(edits).block for edits in ((), best.edits))
         return list(why_buffers_remain(original, edited, best.explanation, self._devices))

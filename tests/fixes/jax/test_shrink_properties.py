@@ -3,14 +3,16 @@
 For many more programs, set HLOSCOPE_SEEDS to their number, or to a range such as 100:200.
 """
 
+import functools
 import os
 import random
 from collections import Counter
 
 import jax
+import jax.numpy as jnp
 from jaxpr_in_numpy import evaluated
 from random_steps import random_step
-from shrinkable import REWRITES, assert_close, forced, needs_shrink
+from shrinkable import REWRITES, assert_close, forced, needs_shrink, normal
 
 from hloscope import HloscopeError
 
@@ -77,6 +79,18 @@ def test_no_rewrite_changes_the_gradient_of_a_random_loss():
         assert_close(found[0], wanted[0], tolerance=1e-3, note=f"seed {seed}")
         changed += bool(applied)
     assert changed > len(SEEDS) / 2
+
+
+def test_a_segment_may_have_the_backward_pass_of_another_gradient_in_its_middle():
+    def loss(ws, x):
+        return functools.reduce(lambda h, w: jnp.sin(jnp.tanh(h @ w)), ws, x).mean()
+
+    step = jax.jit(lambda ws, x: [jax.grad(loss)(ws, x[:rows]) for rows in (2, 64)])
+    args = list(normal(6, 8, 8)), normal(64, 8)
+    for variant in (0, 1):
+        applied = []
+        assert_close(evaluated(forced(step, ("segments", variant), applied=applied), *args), step(*args))
+        assert applied
 
 
 def test_a_rewrite_is_the_same_each_time():

@@ -51,6 +51,7 @@ def _with_segments_repeated(forward: ForwardPass, segments: list[_Segment]) -> B
     block, waiting = forward.block, {value: segment for segment in segments for value in segment.dropped}
     last_read_at = {value: at for at, op in enumerate(block.ops) for value in op.inputs}
     last_read_at |= dict.fromkeys(block.outputs, len(block.ops))
+    places = {op: at for at, op in enumerate(block.ops)}
     stand_ins: dict[Value, Value] = {}
     ops: list[Op] = []
     cotangents: list[Value] = []
@@ -61,11 +62,22 @@ def _with_segments_repeated(forward: ForwardPass, segments: list[_Segment]) -> B
         for value in op.inputs:
             if value in waiting and value not in stand_ins and op.site.is_backward:
                 cotangents = [cotangent for cotangent in cotangents if last_read_at.get(cotangent, -1) >= at]
-                ops += _repeated(waiting[value], cotangents, op, stand_ins)
+                due, later = _split_at(waiting[value], places, at)
+                waiting |= dict.fromkeys(later.dropped, later)
+                ops += _repeated(due, cotangents, op, stand_ins)
         ops.append(op.reading(stand_ins))
         if not op.is_only_a_pattern:
             cotangents += op.outputs
     return Block(block.inputs, tuple(ops), tuple(stand_ins.get(value, value) for value in block.outputs)).pruned()
+
+
+def _split_at(segment: _Segment, places: Mapping[Op, int], at: int) -> tuple[_Segment, _Segment]:
+    """With several gradients in a step, one backward pass may start before the last of a segment's ops has run."""
+    made = {value for op in segment.ops if places[op] < at for value in op.outputs}
+    due, later = (
+        _Segment(ops_making(segment.ops, own), own) for own in (segment.dropped & made, segment.dropped - made)
+    )
+    return due, later
 
 
 def _repeated(segment: _Segment, cotangents: list[Value], reader: Op, stand_ins: dict[Value, Value]) -> list[Op]:
