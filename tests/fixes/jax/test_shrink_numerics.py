@@ -6,6 +6,7 @@ For many more programs, set HLOSCOPE_SEEDS to their number.
 import functools
 import itertools
 import os
+import re
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ import numpy
 import pytest
 from jax import lax
 from random_numerics import TYPES, random_case
-from shrinkable import forced, needs_shrink
+from shrinkable import forced, needs_shrink, normal
 
 pytestmark = needs_shrink
 SEEDS = range(*map(int, os.environ.get("HLOSCOPE_SEEDS", str(len(TYPES))).split(":")))
@@ -107,6 +108,15 @@ def test_parts_of_a_bfloat16_gradient_run_with_the_cpu_s_default_libraries():
     parted = jax.jit(forced(step, ("chunks", 0), applied=applied))(*args)
     for found, wanted in zip(parted, jax.jit(step)(*args), strict=True):
         assert applied and jnp.linalg.norm(found - wanted) < 0.01 * jnp.linalg.norm(wanted)
+
+
+def test_convolutions_in_a_chunk_loop_have_the_order_that_the_cpu_s_quick_code_needs():
+    step = jax.grad(lambda k, x: jnp.sin(lax.conv(jnp.sin(lax.conv(x, k, (1, 1), "SAME")), k, (2, 1), "SAME")).sum())
+    args = normal(3, 3, 2, 4), normal(8, 3, 6, 5)
+    parted = jax.jit(forced(step, ("chunks", 0)))
+    text = parted.lower(*args).compile().as_text()
+    assert " while(" in text and set(re.findall(r"dim_labels=([\w>-]+)", text)) == {"b01f_01io->b01f"}
+    numpy.testing.assert_allclose(parted(*args), step(*args), atol=1e-4)
 
 
 def test_ties_share_a_maximum_s_gradient_also_behind_a_callback():

@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend import source_info_util
 
 from hloscope.fixes.jax.attention import kernel
-from hloscope.fixes.jax.ir import threefry
+from hloscope.fixes.jax.ir import on_cpu, threefry
 from hloscope.fixes.jax.ir.equations import bind
 from hloscope.fixes.jax.ir.program import (
     Barrier,
@@ -92,11 +92,9 @@ def _primitive(op: Primitive, arguments: list[Any]) -> Sequence[Any]:
         return threefry.threefry(*arguments)
     if op.name in (kernel.FORWARD, kernel.BACKWARD):
         return kernel.emitted(op.name, op.params["settings"], arguments, _cut_at)
-    if op.name == "dot_general" and op.outputs[0].aval.dtype == "float32" and is_tracing_for_cpu():
-        # XLA's CPU code has no float32 product of bfloat16 once it has folded a transpose in, and fails as it runs.
-        arguments = [as_type(each, "float32") if jax.typeof(each).dtype == "bfloat16" else each for each in arguments]
     unnamed = op.site.info.replace(name_stack=source_info_util.new_name_stack())
-    return bind(op.equation.replace(source_info=unnamed), *arguments)
+    binding = on_cpu.PRODUCTS[op.name] if op.name in on_cpu.PRODUCTS and is_tracing_for_cpu() else bind
+    return binding(op.equation.replace(source_info=unnamed), *arguments)
 
 
 def _cut_at(function: Callable[..., Any], arguments: Sequence[Any], name: str) -> list[Callable[..., Any]]:
