@@ -10,6 +10,7 @@ import tensorflow as tf
 import hloscope
 from hloscope.fixes.jax.imported import module as imported
 from hloscope.fixes.tensorflow.compiled import through_compiled_form
+from hloscope.frameworks.loop_names import is_added_by_shrink
 
 pytestmark = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Keras runs on another back end")
 
@@ -45,6 +46,7 @@ TRANSLATED = {
     "case": lambda x: [
         tf.switch_case(tf.cast(x[0, 0, 0, 0] * 0, "int32") + i, [lambda: x, lambda: -x]) for i in (-1, 0, 5)
     ],
+    "fourier transform": lambda x: tf.signal.irfft(tf.signal.rfft(x) * 0.5),
     "loop": with_gradient(looped),
     "half": with_gradient(lambda x: tf.reduce_sum(tf.cast(x, "bfloat16") * 3, 1)),
     "wide": lambda x: (tf.cast(x, "float64") / 3, tf.cast(x * 9, "int64") * (1 << 40), tf.reduce_any(x > 1, 0)),
@@ -100,6 +102,12 @@ def test_a_function_with_no_loop_or_layer_is_chunked_and_its_dump_keeps_the_user
     line = nearest.__code__.co_firstlineno + 1
     assert (__file__, line) in chunked.edits[0].sources
     assert max(chunked.after.live_at_peak, key=lambda buffer: buffer.bytes).source == (__file__, line)
+
+
+def test_a_chunk_loop_is_not_taken_for_one_of_the_users(chunked):
+    module = chunked.after._explanation.dump.optimised
+    loops = [op for each in module.computations.values() for op in each.instructions.values() if op.opcode == "while"]
+    assert loops and all(is_added_by_shrink(loop.op_name) for loop in loops)
 
 
 def test_the_result_takes_other_shapes_also_where_a_graph_does_not_know_them(chunked):

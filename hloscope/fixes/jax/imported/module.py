@@ -16,6 +16,7 @@ from hloscope.fixes.jax.imported.rules import RULES
 from hloscope.fixes.jax.imported.types import aval_of, origin_of
 from hloscope.fixes.jax.imported.verbatim import verbatim
 from hloscope.frameworks.locator import is_own_call
+from hloscope.frameworks.loop_names import is_added_by_shrink
 from hloscope.model.hlo import Source
 from hloscope.runtime.jax.private.modules import stablehlo_from
 
@@ -81,7 +82,8 @@ def with_plain_locations(module: Any) -> Any:
 
     def simplify(op: Any) -> Any:
         name, source = origin_of(op)
-        parts = [ir.Location.name(_ADDED_BY_JAX.sub("", name))]
+        ending = "/while" if is_added_by_shrink(name) else ""  # by this, a chunk loop is told from the user's loops
+        parts = [ir.Location.name(_ADDED_BY_JAX.sub("", name) + ending)]
         if source and not is_own_call(source.file):
             parts.append(ir.Location.file(source.file, source.line, 0))
         op.location = ir.Location.fused(parts)

@@ -229,6 +229,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "dot_general": _dot_general,
     "dynamic_slice": lambda op, _, x, *at: lax.dynamic_slice(x, at, _shape(op), allow_negative_indices=False),
     "dynamic_update_slice": lambda op, _, x, y, *at: lax.dynamic_update_slice(x, y, at, allow_negative_indices=False),
+    "fft": lambda op, _, x: lax.fft(x, word(op.attributes["fft_type"]), integers(op, "fft_length")),
     "gather": _gather,
     "get_dimension_size": lambda op, _, x: numpy.array(x.shape[op.attributes["dimension"].value], "int32"),
     "if": lambda op, opened, predicate: lax.cond(predicate, *map(opened, op.regions)),

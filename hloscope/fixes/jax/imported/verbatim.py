@@ -66,11 +66,19 @@ def _primitive(name: str) -> Any:
     return primitive
 
 
+def _placed_here(op: Any) -> Any:
+    """A parsed op has a line of the text as its location, in place of the user's line."""
+    op.location = ir.Location.current
+    return ir.WalkResult.ADVANCE
+
+
 def _lower(context: Any, *arguments: Any, text: str, **rest: Any) -> Sequence[Any]:
     module = ir.Module.parse(text)
     body = module.body.operations[0].regions[0].blocks[0]
     values = dict(zip(body.arguments, arguments, strict=True))
     *ops, last = body.operations
     for op in ops:
-        values.update(zip(op.results, _copied(op, [values[each] for each in op.operands]).results, strict=True))
+        copy = _copied(op, [values[each] for each in op.operands])
+        copy.operation.walk(_placed_here)
+        values.update(zip(op.results, copy.results, strict=True))
     return [values[each] for each in last.operands]
