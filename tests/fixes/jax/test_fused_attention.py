@@ -230,6 +230,13 @@ def test_what_the_kernel_would_not_match_is_left_alone_with_the_reason(name):
     assert len(found) == 1 and reason in found[0].reason
 
 
+def test_without_the_kernel_its_plain_form_holds_only_some_rows_of_the_scores():
+    step = with_gradient(masked(np.tri(509, dtype=bool)))
+    given = [jnp.asarray(each, "bfloat16") for each in np.random.default_rng(0).normal(size=(4, 2, 509, 2, DEPTH))]
+    assert_as_exact(step, fused(step, []), given)
+    assert jax.jit(fused(step, [])).lower(*given).compile().memory_analysis().temp_size_in_bytes < 2 * 2 * 509 * 509
+
+
 def test_a_loss_over_logits_is_no_attention():
     found, step = [], jax.grad(lambda x, w: jax.nn.log_softmax(x @ w)[:, 0].sum(), (0, 1))
     jax.eval_shape(

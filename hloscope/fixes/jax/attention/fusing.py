@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from hloscope.fixes.jax.attention.finding import HUGE, Attention, Bias, depth_of, layout_for
-from hloscope.fixes.jax.attention.kernel import Settings, attend, for_each_head
+from hloscope.fixes.jax.attention.kernel import attend
 from hloscope.fixes.jax.attention.layouts import Layout, rearranged, whole
+from hloscope.fixes.jax.attention.plain_form import Settings, for_each_head
 from hloscope.fixes.jax.attention.region import DEPTH
 from hloscope.fixes.jax.ir.program import Block, Op, Value
 from hloscope.fixes.jax.ir.tracing import traced

@@ -8,23 +8,18 @@ Queries are [batch, rows, heads, depth], and keys and values may have fewer head
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from hloscope.fixes.jax.attention import plain_form
+from hloscope.fixes.jax.attention.plain_form import Settings
+
 FORWARD, BACKWARD = "fused_attention", "fused_attention_gradient"
 _CUDNN_FORWARD = "dot_product_attention_fwd_wrapper"
-
-
-class Settings(NamedTuple):
-    scale: float
-    window: int | None
-    """If this is given, attention is causal, and a row sees at most this many keys, its own included."""
-    has_mask: bool
-    has_bias: bool
 
 
 def _statistics(query: Any) -> Any:
@@ -57,13 +52,13 @@ def attend(settings: Settings, query: Any, key: Any, value: Any, *extras: Any) -
 
 def emitted(name: str, settings: Settings, operands: Sequence[Any], cut: Callable[..., Any]) -> Sequence[Any]:
     """Runs one of the two ops. `cut` is `running._cut_at`. Off a GPU, plain ops compute the same."""
-    plain = _plain_forward if name == FORWARD else _plain_backward
+    plain = plain_form.forward if name == FORWARD else plain_form.backward
     if jax.default_backend() != "gpu" and not _can_trace_cudnn():
         return plain(settings, *operands)
     count = 3 + settings.has_mask + settings.has_bias
 
     def whole(*operands: Any) -> Any:
-        mask, bias = _mask_and_bias(settings, operands[3:count])
+        mask, bias = settings.mask_and_bias(operands[3:count])
         is_windowed = settings.window is not None and settings.window < operands[1].shape[1]
         options = {"local_window_size": ((settings.window or 0) - 1, 0)} if is_windowed else {}
 
@@ -99,47 +94,3 @@ def _can_trace_cudnn() -> bool:
     except Exception:
         return False
     return True
-
-
-def _mask_and_bias(settings: Settings, extras: Sequence[Any]) -> tuple[Any, Any]:
-    return extras[0] if settings.has_mask else None, extras[-1] if settings.has_bias else None
-
-
-def _product(formula: str, left: Any, right: Any) -> Any:
-    return jnp.einsum(formula, left.astype("float32"), right.astype("float32"))
-
-
-def _logits(settings: Settings, query: Any, key: Any, extras: Sequence[Any]) -> Any:
-    logits = settings.scale * _product("btnh,bsnh->bnts", query, for_each_head(key, query))
-    mask, bias = _mask_and_bias(settings, extras)
-    if bias is not None:
-        logits += bias
-    if settings.window is not None:
-        distance = jnp.arange(query.shape[1])[:, None] - jnp.arange(key.shape[1])
-        logits = jnp.where((distance >= 0) & (distance < settings.window), logits, -jnp.inf)
-    return logits if mask is None else jnp.where(mask, logits, -jnp.inf)
-
-
-def for_each_head(shared: Any, query: Any) -> Any:
-    return jnp.repeat(shared, query.shape[2] // shared.shape[2], axis=2)
-
-
-def _plain_forward(settings: Settings, query: Any, key: Any, value: Any, *extras: Any) -> Sequence[Any]:
-    logits = _logits(settings, query, key, extras)
-    statistics = jax.nn.logsumexp(logits, -1)
-    weights = jnp.exp(logits - statistics[..., None]).astype(query.dtype)
-    return _product("bnts,bsnh->btnh", weights, for_each_head(value, query)).astype(query.dtype), statistics
-
-
-def _plain_backward(settings: Settings, query: Any, key: Any, value: Any, *rest: Any) -> Sequence[Any]:
-    *extras, result, statistics, cotangent = rest
-    weights = jnp.exp(_logits(settings, query, key, extras) - statistics[..., None])
-    of_weights = _product("btnh,bsnh->bnts", cotangent, for_each_head(value, query))
-    of_scores = settings.scale * weights * (of_weights - _product("btnh,btnh->bnt", cotangent, result)[..., None])
-
-    def shared(left: Any, right: Any) -> Any:
-        each = _product("bnts,btnh->bsnh", left, right)
-        return each.reshape(*key.shape[:3], -1, key.shape[3]).sum(3).astype(key.dtype)
-
-    of_query = _product("bnts,bsnh->btnh", of_scores, for_each_head(key, query)).astype(query.dtype)
-    return of_query, shared(of_scores, query), shared(weights, cotangent)
