@@ -19,6 +19,7 @@ from jax.extend.mlir.dialects import stablehlo
 from hloscope.analysis.explanation import Explanation
 from hloscope.fixes.jax.imported.module import ImportedModule, with_plain_locations
 from hloscope.fixes.jax.imported.types import NotImportable
+from hloscope.fixes.jax.ir.on_cpu import IS_FOR_TENSORFLOWS_GPU
 from hloscope.fixes.jax.jitted import Change
 from hloscope.fixes.jax.problem import InnerProblem, changing
 from hloscope.fixes.plan import Edits
@@ -56,8 +57,12 @@ class _Program:
         def step(*arguments: Any) -> Any:
             return jax.core.eval_jaxpr(self._jaxpr.jaxpr, self._jaxpr.consts, *arguments)
 
-        with _as_in_tensorflow():
-            return jax.jit(change(step), keep_unused=True).trace(*self._module.parameters).lower().compiler_ir()
+        token = IS_FOR_TENSORFLOWS_GPU.set(bool(tf.config.list_logical_devices("GPU")))
+        try:
+            with _as_in_tensorflow():
+                return jax.jit(change(step), keep_unused=True).trace(*self._module.parameters).lower().compiler_ir()
+        finally:
+            IS_FOR_TENSORFLOWS_GPU.reset(token)
 
     def call(self, change: Change, tensors: Sequence[Any]) -> Any:
         """Adds the changed program to the graph that is being traced."""

@@ -110,6 +110,13 @@ def test_parts_of_a_bfloat16_gradient_run_with_the_cpu_s_default_libraries():
         assert applied and jnp.linalg.norm(found - wanted) < 0.01 * jnp.linalg.norm(wanted)
 
 
+def test_a_step_that_is_traced_here_and_lowered_for_a_gpu_keeps_its_bfloat16_products():
+    step = jax.grad(lambda w, x: jnp.sin(x @ w).astype("float32").sum())
+    traced = jax.jit(forced(step, ("chunks", 0))).trace(jnp.ones((8, 32), "bfloat16"), jnp.ones((64, 8), "bfloat16"))
+    operands = re.findall(r"dot_general .*: \((.*)\) ->", traced.lower(lowering_platforms=("cuda",)).as_text())
+    assert operands and not any("f32" in each for each in operands)
+
+
 def test_convolutions_in_a_chunk_loop_have_the_order_that_the_cpu_s_quick_code_needs():
     step = jax.grad(lambda k, x: jnp.sin(lax.conv(jnp.sin(lax.conv(x, k, (1, 1), "SAME")), k, (2, 1), "SAME")).sum())
     args = normal(3, 3, 2, 4), normal(8, 3, 6, 5)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -10,14 +12,34 @@ import numpy
 from jax import lax
 
 from hloscope.fixes.jax.ir.equations import bind
+from hloscope.runtime.jax.target import is_tracing_for_cpu
+
+IS_FOR_TENSORFLOWS_GPU = ContextVar("hloscope_is_for_tensorflows_gpu", default=False)
+"""JAX lowers a TensorFlow function for the CPU, wherever it is to run."""
+
+
+def respelled(equation: Any, *operands: Any) -> Sequence[Any]:
+    """Binds any equation. What is traced on a CPU may yet be lowered for another platform, so that decides."""
+    spelling = _spelling_of(equation, operands)
+    if spelling is None or IS_FOR_TENSORFLOWS_GPU.get() or not is_tracing_for_cpu():
+        return bind(equation, *operands)
+    results: Sequence[Any] = lax.platform_dependent(
+        *operands, cpu=functools.partial(spelling, equation), default=functools.partial(bind, equation)
+    )
+    return results
+
+
+def _spelling_of(equation: Any, operands: Sequence[Any]) -> Callable[..., Sequence[Any]] | None:
+    name, params = equation.primitive.name, equation.params
+    if name == "dot_general" and params["preferred_element_type"] == numpy.dtype("float32"):
+        return _dot if all(jax.typeof(each).dtype == "bfloat16" for each in operands) else None
+    # An `out_sharding` names the result's axes by their positions.
+    return _convolution if name == "conv_general_dilated" and params.get("out_sharding") is None else None
 
 
 def _dot(equation: Any, *operands: Any) -> Sequence[Any]:
     """Once XLA has folded a transpose into a float32 product of bfloat16 arrays, that product fails as it runs."""
-    if equation.params["preferred_element_type"] != numpy.dtype("float32"):
-        return bind(equation, *operands)
-    widened = (lax.convert_element_type(x, "float32") if jax.typeof(x).dtype == "bfloat16" else x for x in operands)
-    return bind(equation, *widened)
+    return bind(equation, *(lax.convert_element_type(each, "float32") for each in operands))
 
 
 def _convolution(equation: Any, inputs: Any, kernel: Any) -> Sequence[Any]:
@@ -25,8 +47,6 @@ def _convolution(equation: Any, inputs: Any, kernel: Any) -> Sequence[Any]:
 
     A gradient's convolution has another order, and would take tens of times longer inside one.
     """
-    if equation.params.get("out_sharding") is not None:  # which names the result's axes by their positions
-        return bind(equation, inputs, kernel)
     given, rank = equation.params["dimension_numbers"], jax.typeof(inputs).ndim
     features_last = (0, rank - 1, *range(1, rank - 1))
     numbers = lax.ConvDimensionNumbers(features_last, (rank - 1, rank - 2, *range(rank - 2)), features_last)
@@ -41,6 +61,3 @@ def _convolution(equation: Any, inputs: Any, kernel: Any) -> Sequence[Any]:
 def _reordered(array: Any, old: Sequence[int], new: Sequence[int]) -> Any:
     """Moves the axis at each position of `old` to the matching position of `new`."""
     return lax.transpose(array, [old[at] for at in numpy.argsort(new)])
-
-
-PRODUCTS: dict[str, Callable[..., Sequence[Any]]] = {"dot_general": _dot, "conv_general_dilated": _convolution}

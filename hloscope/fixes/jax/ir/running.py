@@ -16,7 +16,6 @@ from jax.extend import source_info_util
 
 from hloscope.fixes.jax.attention import kernel
 from hloscope.fixes.jax.ir import on_cpu, threefry
-from hloscope.fixes.jax.ir.equations import bind
 from hloscope.fixes.jax.ir.program import (
     Barrier,
     Block,
@@ -37,7 +36,6 @@ from hloscope.fixes.jax.ir.program import (
 from hloscope.fixes.jax.ir.tracing import block_of
 from hloscope.frameworks.loop_names import CHUNK_LOOP
 from hloscope.runtime.jax.private.functions import zeros_of
-from hloscope.runtime.jax.target import is_tracing_for_cpu
 
 
 def run(block: Block, *arguments: Any) -> list[Any]:
@@ -93,8 +91,7 @@ def _primitive(op: Primitive, arguments: list[Any]) -> Sequence[Any]:
     if op.name in (kernel.FORWARD, kernel.BACKWARD):
         return kernel.emitted(op.name, op.params["settings"], arguments, _cut_at)
     unnamed = op.site.info.replace(name_stack=source_info_util.new_name_stack())
-    binding = on_cpu.PRODUCTS[op.name] if op.name in on_cpu.PRODUCTS and is_tracing_for_cpu() else bind
-    return binding(op.equation.replace(source_info=unnamed), *arguments)
+    return on_cpu.respelled(op.equation.replace(source_info=unnamed), *arguments)
 
 
 def _cut_at(function: Callable[..., Any], arguments: Sequence[Any], name: str) -> list[Callable[..., Any]]:
@@ -153,8 +150,12 @@ def _mapped(op: Mapped, arguments: list[Any]) -> Sequence[Any]:
 
 @_apply.register
 def _barrier(op: Barrier, arguments: list[Any]) -> Sequence[Any]:
-    results: Sequence[Any] = lax.optimization_barrier(arguments)
-    return results
+    """Inside `shard_map`, a barrier makes each value vary over the mesh axes of all. So like ones get their own."""
+    alike: dict[object, dict[int, Any]] = {}
+    for at, argument in enumerate(arguments):
+        alike.setdefault(jax.typeof(argument).manual_axis_type, {})[at] = argument
+    results = {at: each for group in alike.values() for at, each in lax.optimization_barrier(group).items()}
+    return [results[at] for at in range(len(arguments))]
 
 
 @_apply.register

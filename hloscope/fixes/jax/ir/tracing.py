@@ -17,6 +17,7 @@ from jax.extend import core
 
 from hloscope.fixes.jax.ir import expansions
 from hloscope.fixes.jax.ir.equations import has_effects, is_high_level, lowered
+from hloscope.fixes.jax.ir.maps import with_maps_joined
 from hloscope.fixes.jax.ir.program import Block, Cond, Mapped, Op, Primitive, Scan, Site, Value, While, barrier, spliced
 from hloscope.frameworks.identify import FRAMEWORKS
 from hloscope.runtime.jax.private.functions import as_in_shard_map
@@ -46,7 +47,7 @@ def block_of(jaxpr: Any, *, is_backward: bool = False, opened: Sequence[bool] = 
         made, outputs = _translated(equation, tuple(map(read, equation.invars)), site)
         ops += made
         values.update(zip(equation.outvars, outputs, strict=True))
-    return Block(tuple(map(read, inputs)), tuple(ops), tuple(map(read, jaxpr.outvars))).pruned()
+    return with_maps_joined(Block(tuple(map(read, inputs)), tuple(ops), tuple(map(read, jaxpr.outvars))).pruned())
 
 
 def traced(function: Callable[..., Sequence[Any]], inputs: Sequence[Value], site: Site) -> _Translated:

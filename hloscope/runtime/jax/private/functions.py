@@ -149,7 +149,7 @@ def as_in_shard_map(mesh: Any, avals: Sequence[Any]) -> Iterator[None]:
             with needed_for("Editing inside shard_map"):
                 from jax._src import config, core
 
-                if any(aval.mat.varying for aval in avals if isinstance(aval, core.ShapedArray)):
+                if any(aval.manual_axis_type.varying for aval in avals if isinstance(aval, core.ShapedArray)):
                     stack.enter_context(
                         core.extend_axis_env_nd([(name, mesh.shape[name]) for name in mesh.manual_axes])
                     )
