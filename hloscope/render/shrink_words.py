@@ -10,7 +10,7 @@ from hloscope.analysis.planned import error_bytes, notes_on_plan
 from hloscope.causes import levers
 from hloscope.dumps.source_text import SourceText
 from hloscope.fixes.account import Account, Edit, Point
-from hloscope.model.units import counted, format_bytes
+from hloscope.model.units import KIB, counted, format_bytes
 from hloscope.render import verdicts
 from hloscope.render.words import printable
 
@@ -74,6 +74,8 @@ def work(share: float | None) -> str:
 
 
 def saving(account: Account, edit: Edit) -> str:
+    if edit.is_share and edit.saving_bytes < KIB:
+        return "saves nothing by itself, by the planner's estimate"
     if edit.is_share:
         return f"saves about {format_bytes(edit.saving_bytes)}, its estimated share of what was {basis(account)}"
     return f"saves {format_bytes(edit.saving_bytes)}, {basis(account)}"

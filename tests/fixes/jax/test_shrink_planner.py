@@ -1,5 +1,7 @@
 """The planner's choices on tables of forecasts, and the forecast's time."""
 
+import jax
+import jax.numpy as jnp
 import pytest
 from samples import SAMPLES
 from shrinkable import needs_shrink
@@ -76,3 +78,17 @@ def test_the_forecast_counts_each_fused_op_as_the_compiled_estimate_does():
     forecaster = Forecaster(blocks[0], on_a_gpu, 1)
     compiled = TimeModel(hloscope.analyze(step, x)._explanation.timeline, device_named("h100"))
     assert forecaster(blocks[0]).seconds == pytest.approx(compiled.total_seconds, rel=0.1)
+
+
+@pytest.mark.slow
+def test_a_loop_gets_more_chunks_if_xla_stores_what_the_forecast_took_for_fused():
+    def loss(scales, x, z):
+        def kernel(a, b):
+            return jnp.exp(-jnp.square((a[:, None] - b[None]) / scales).sum(-1) / 16)
+
+        factor = jnp.linalg.cholesky(kernel(z, z) + jnp.eye(len(z)))
+        solved = jax.scipy.linalg.solve_triangular(factor, kernel(z, x), lower=True)
+        return jnp.linalg.slogdet(solved @ solved.T + jnp.eye(len(z)))[1] + jnp.square(solved @ x[:, 0]).sum()
+
+    step, args = jax.value_and_grad(loss, (0, 2)), (jnp.ones(8), jnp.ones((8192, 8)), jnp.ones((128, 8)))
+    assert hloscope.shrink(step, *args, budget="26MiB").fits

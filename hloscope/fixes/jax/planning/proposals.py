@@ -9,9 +9,10 @@ from collections.abc import Container, Iterator
 from hloscope.fixes.jax.catalog import FIRST, TRIED
 from hloscope.fixes.jax.planning.forecast import Forecast
 from hloscope.fixes.jax.planning.planner import Draft, Goal, Levels, Planner
-from hloscope.fixes.jax.rewrite import Option
+from hloscope.fixes.jax.rewrite import Option, Stage
 from hloscope.fixes.plan import Edits
 from hloscope.fixes.search import LEAST_GAIN, Candidate, Outcome
+from hloscope.frameworks.names import CHUNK_LOOP
 
 _MOST_PLANS = 5
 _MARGIN = 0.97
@@ -20,6 +21,8 @@ _WORTH_COMPILING = 0.98
 """Once a plan fits, another is compiled only if its predicted time is at most this share of that plan's."""
 _ALIKE = 0.005
 """Two plans count as one if their predicted peaks and times differ by less than this share."""
+_CHUNKS_A_LEVEL = 1.6
+"""Each level of a chunk edit has about this many times the parts of the one before."""
 _TIGHTENINGS = (1, 0.85, 0.7, 0.5)
 """If the plan for a target has failed already, the target is lowered by these factors."""
 
@@ -39,7 +42,7 @@ class Proposals:
         """Each round has up to `width` plans, all of which are compiled before the next round is asked for."""
         for _ in range(_MOST_PLANS):
             yield from ([edits] for edits in self._trials(only_for_leading_finding=True))
-            drafts = self._next_drafts()[:width]
+            drafts = self._next_drafts()[:width] or self._with_more_chunks()
             if not drafts:
                 break
             yield list(map(self._entered, drafts))
@@ -90,6 +93,25 @@ class Proposals:
             if fresh or drafts[0].forecast.peak_bytes > target_bytes:
                 return fresh
         return []
+
+    def _with_more_chunks(self) -> list[Draft]:
+        """The forecast takes some values for fused that XLA stores. A loop that has them gets more chunks."""
+        outcome, best = self._outcome, self._outcome.best
+        if outcome.fits(best) or not best.edits:
+            return []
+        at_peak, name_of = best.explanation.timeline.at_peak.items(), best.explanation.attribution.op_name
+        in_loops = sum(size for buffer, size in at_peak if buffer.is_temporary and CHUNK_LOOP in name_of(buffer))
+        room_bytes = (outcome.budget_bytes or 0) - (best.allocated_bytes - in_loops)
+        if 2 * in_loops < _temporary_bytes(best) or in_loops < LEAST_GAIN * best.allocated_bytes:
+            return []
+        ratio = in_loops / max(_MARGIN * room_bytes, LEAST_GAIN * best.allocated_bytes)
+        steps = math.ceil(math.log(max(ratio, _CHUNKS_A_LEVEL), _CHUNKS_A_LEVEL))
+        levels = {
+            option: min(level + steps, option.levels) if option.stage in (Stage.CHUNKS, Stage.WIDE_CHUNKS) else level
+            for option, level in self._drafts[best.edits].levels.items()
+        }
+        draft = self._planner.draft(levels)
+        return [] if draft.edits in self._drafts else [draft]
 
     def _unlike(self, drafts: list[Draft]) -> Iterator[Draft]:
         """Different seeds often lead to nearly the same loop, which is not worth a second compilation."""
