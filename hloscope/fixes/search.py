@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -98,6 +99,8 @@ class Outcome:
     was_cut_short: bool = False
     """True after the time budget, Ctrl-C, or too many compilations."""
     was_interrupted: bool = False
+    deadline: float = math.inf
+    """After this time, in `time.monotonic`'s seconds, no compilation starts."""
 
     def fits(self, candidate: Candidate) -> bool:
         return self.budget_bytes is not None and candidate.allocated_bytes <= self.budget_bytes
@@ -128,11 +131,11 @@ def search(
     progress: Callable[[Sequence[Change], Outcome], None] | None = None,
 ) -> Outcome:
     """`deadline` is in `time.monotonic`'s seconds. `progress` is told of each plan before it is compiled."""
-    outcome = Outcome(start, [start], budget_bytes)
+    outcome = Outcome(start, [start], budget_bytes, deadline=math.inf if deadline is None else deadline)
     try:
         for edits in () if outcome.fits(start) else problem.proposals(outcome):
             tried = len(outcome.compiled) + len(outcome.failures)
-            if tried >= _MOST_COMPILATIONS or (deadline is not None and time.monotonic() >= deadline):
+            if tried >= _MOST_COMPILATIONS or time.monotonic() >= outcome.deadline:
                 outcome.was_cut_short = True
                 break
             changes = tuple(problem.describe(edits))

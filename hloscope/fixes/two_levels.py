@@ -85,7 +85,7 @@ class TwoLevels:
         except PlanError as error:
             self._own_notes.append(f"The search stopped early: {str(error).rstrip('.')}.")
             return
-        own = Outcome(start := replace(base, edits=()), [start], outcome.budget_bytes)
+        own = Outcome(start := replace(base, edits=()), [start], outcome.budget_bytes, deadline=outcome.deadline)
         proposals = program.proposals(own)
         while True:
             with program.working():

@@ -47,6 +47,8 @@ class Option:
     """If the finding that saves most has one of these causes, the option is tried before anything is planned."""
     rung: int = field(default=0, compare=False)
     """If the levels are several ladders in a row, each has this many. The strongest is then judged from the start."""
+    walks: int = field(default=1, compare=False)
+    """Making its edits takes about this many walks over the program."""
 
 
 @dataclass(frozen=True)

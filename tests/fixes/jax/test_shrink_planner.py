@@ -11,7 +11,7 @@ import hloscope
 pytestmark = needs_shrink
 
 
-def chosen(forecasts, first_level, target_bytes):
+def chosen(forecasts, first_level, target_bytes, **more):
     """`forecasts` gives bytes and seconds for a level of microbatches and one of recomputation, where 0 is none."""
     from hloscope.fixes.jax.planning.forecast import Forecast
     from hloscope.fixes.jax.planning.planner import Draft, Goal, Planner
@@ -35,7 +35,7 @@ def chosen(forecasts, first_level, target_bytes):
                 if level <= option.levels:
                     yield option, level
 
-    return Tabled().choose(Goal(target_bytes, 0, None, {}))[0].edits
+    return Tabled().choose(Goal(target_bytes, 0, None, {}, **more))[0].edits
 
 
 def table(seconds_for_a_part, recomputed_share):
@@ -48,6 +48,12 @@ def table(seconds_for_a_part, recomputed_share):
 
 def test_dear_parts_are_traded_for_recomputation():
     assert chosen(table(0.03, 0.2), first_level=4, target_bytes=100) == (2, 1)
+
+
+def test_after_its_time_the_planner_gives_a_plan_as_it_stands():
+    forecasts = table(0.03, 0.2)
+    assert chosen(forecasts, first_level=1, target_bytes=100) == (2, 1)
+    assert chosen(forecasts, first_level=1, target_bytes=100, until=0) == (0, 1)
 
 
 def test_cheap_parts_are_kept():

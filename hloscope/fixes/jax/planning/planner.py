@@ -12,6 +12,8 @@ the best of these plans gets rivals with fewer parts and more local edits, and w
 from __future__ import annotations
 
 import functools
+import math
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -30,6 +32,11 @@ _LONGEST_STRIDE = 8
 """One round aims at no less than this fraction of the peak, since what matters lower down is not yet in sight."""
 _FREE_SHARE = 0.005
 """An option counts as adding at least this share of the time, so that among nearly free ones the largest wins."""
+
+_MOST_VISITS = 2_000_000
+"""Once a choice has visited this many ops, which takes a few minutes, its plans are given as they stand."""
+_DEAR_VISITS = 100_000
+"""In a very deep program, an option whose edits visit more ops is tried only when the others have no more to give."""
 
 _IMPOSSIBLE = Forecast([(1e9, 1 << 62)], [], [])
 
@@ -51,15 +58,20 @@ class Goal:
     explanation: Explanation
     kept: Levels
     """The options that compiling has shown to help, which every plan has."""
+    until: float = math.inf
+    """After this time, in `time.monotonic`'s seconds, plans are given as they stand."""
 
 
 class Planner:
+    _op_count = _visits = 0
+
     def __init__(self, original: Block, compiled: Explanation, devices: int) -> None:
         self._original, self._devices = original, devices
         self.forecast = Forecaster(original, compiled, devices)
         self._applied: dict[Edits, Applied] = {(): Applied(original, ())}
         self._edits_of = functools.lru_cache(maxsize=None)(self._edits_after)
         self._plain_seconds = self.forecast(original).seconds or 1.0
+        self._op_count = sum(len(block.ops) for block in original.everywhere())
 
     def applied(self, edits: Edits) -> Applied:
         """Gives the edited program, with the ops that the last batch of edits took hold of."""
@@ -78,7 +90,11 @@ class Planner:
             return Draft(levels, (), _IMPOSSIBLE)
 
     def _edits_after(self, earlier: Edits, option: Option, level: int) -> Edits:
+        self._visits += option.walks * self._op_count
         return option.edits(self.applied(earlier).block, level)
+
+    def _is_spent(self, goal: Goal) -> bool:
+        return self._visits > _MOST_VISITS or time.monotonic() > goal.until
 
     def situation(self, draft: Draft, ratio: float, explanation: Explanation) -> Situation:
         def block_for(stage: Stage) -> Block:
@@ -89,7 +105,7 @@ class Planner:
 
     def choose(self, goal: Goal) -> list[Draft]:
         """Gives the rival plans. Those that meet the target come first, the quickest leading, and then the smallest."""
-        start = self.draft(goal.kept)
+        self._visits, start = 0, self.draft(goal.kept)
         ratio = start.forecast.peak_bytes / max(goal.target_bytes, start.forecast.peak_bytes / _LONGEST_STRIDE, 1)
         wide = [move for move in self._moves(start, ratio, goal) if move[0].stage is Stage.WIDE_CHUNKS]
         openings = [start, *(self.draft({**goal.kept, option: level}) for option, level in wide[:_MOST_OPENINGS])]
@@ -119,26 +135,41 @@ class Planner:
             peak_bytes = draft.forecast.peak_bytes
             if peak_bytes <= goal.target_bytes:
                 break
+            if draft.levels != goal.kept and self._is_spent(goal):
+                return nearest
             aim = max(goal.target_bytes, peak_bytes / _LONGEST_STRIDE)
-            moves = [
-                self.draft({**draft.levels, option: level})
+            open_moves = [
+                (option, level)
                 for option, level in self._moves(draft, peak_bytes / aim, goal)
                 if may_widen or option.stage is not Stage.WIDE_CHUNKS
             ]
-            nearest = min([nearest, *moves], key=lambda move: _rank(move, goal.target_bytes))
-            excess, least_gain = self._excess(draft, aim), min(self._slack(peak_bytes, goal), peak_bytes - aim) / 2
-            worths = {
-                at: gain / max(move.forecast.seconds - draft.forecast.seconds, _FREE_SHARE * self._plain_seconds)
-                for at, move in enumerate(moves)
-                if (gain := excess - self._excess(move, aim)) > least_gain
-            }
-            if worths:
-                draft = moves[max(worths, key=worths.__getitem__)]
+            for is_dear in (False, True):
+                moves = [
+                    self.draft({**draft.levels, option: level})
+                    for option, level in open_moves
+                    if is_dear == (option.walks > 1 and option.walks * self._op_count > _DEAR_VISITS)
+                ]
+                nearest = min([nearest, *moves], key=lambda move: _rank(move, goal.target_bytes))
+                if worthiest := self._worthiest(draft, moves, aim, goal):
+                    break
+            if worthiest:
+                draft = worthiest
             elif nearest.forecast.peak_bytes <= max(goal.target_bytes, peak_bytes - self._slack(peak_bytes, goal)):
                 draft = nearest
             else:
                 break
         return draft
+
+    def _worthiest(self, draft: Draft, moves: list[Draft], aim: float, goal: Goal) -> Draft | None:
+        """Gives the move that frees most for each added second, unless none frees enough."""
+        peak_bytes = draft.forecast.peak_bytes
+        excess, least_gain = self._excess(draft, aim), min(self._slack(peak_bytes, goal), peak_bytes - aim) / 2
+        worths = {
+            at: gain / max(move.forecast.seconds - draft.forecast.seconds, _FREE_SHARE * self._plain_seconds)
+            for at, move in enumerate(moves)
+            if (gain := excess - self._excess(move, aim)) > least_gain
+        }
+        return moves[max(worths, key=worths.__getitem__)] if worths else None
 
     def _moves(self, draft: Draft, ratio: float, goal: Goal) -> Iterator[tuple[Option, int]]:
         for option, level in draft.levels.items():
@@ -159,7 +190,7 @@ class Planner:
         """If the target is out of reach, a little of what was reached is given up for time."""
         peak_bytes = draft.forecast.peak_bytes
         limit = goal.target_bytes if peak_bytes <= goal.target_bytes else peak_bytes + self._slack(peak_bytes, goal)
-        free = [option for option in draft.levels if option not in goal.kept]
+        free = [option for option in draft.levels if option not in goal.kept and not self._is_spent(goal)]
 
         def at_level(option: Option, level: int) -> Draft:
             levels = {**draft.levels, option: level}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import time
 from collections.abc import Container, Iterator
 
 from hloscope.fixes.jax.catalog import FIRST, TRIED
@@ -79,6 +80,7 @@ class Proposals:
         fixed_bytes = best.allocated_bytes - _temporary_bytes(best)
         room_bytes, fits = max(budget_bytes - fixed_bytes, 0), self._outcome.fits(best)
         own = self._drafts[best.edits].forecast
+        until = (time.monotonic() + self._outcome.deadline) / 2  # so that what is planned is also compiled
 
         def is_promising(forecast: Forecast, target_bytes: float) -> bool:
             if fits:
@@ -88,7 +90,7 @@ class Proposals:
 
         for factor in _TIGHTENINGS if room_bytes and not fits else (1,):
             target_bytes = factor * _MARGIN * room_bytes * self._scale(room_bytes)
-            drafts = self._planner.choose(Goal(target_bytes, fixed_bytes, best.explanation, self._kept))
+            drafts = self._planner.choose(Goal(target_bytes, fixed_bytes, best.explanation, self._kept, until))
             fresh = [draft for draft in self._unlike(drafts) if is_promising(draft.forecast, target_bytes)]
             if fresh or drafts[0].forecast.peak_bytes > target_bytes:
                 return fresh

@@ -40,6 +40,7 @@ MOST_PASSES = 3
 """A softmax over the axis itself needs three. With more, recomputing would cost more than the original."""
 _MOST_CHUNKS = 4096
 _MOST_SEEDS = 3
+_SITES_A_WALK = 5
 _LEAST_SHARE = 0.04
 """Like values that together hold less of the predicted peak seed no region."""
 
@@ -148,7 +149,8 @@ def _option(
 
     wanted = 1.2 * situation.ratio if stage is Stage.WIDE_CHUNKS else max(2 * situation.ratio, 8)
     first_level = next((level for level, count in enumerate(counts, 1) if count >= wanted), len(counts))
-    return Option(stage, (frozenset(sites), result, position, extent), len(counts), first_level, edits)
+    key = frozenset(sites), result, position, extent
+    return Option(stage, key, len(counts), first_level, edits, walks=1 + len(sites) // _SITES_A_WALK)
 
 
 @functools.cache
