@@ -117,6 +117,13 @@ FUSED = {
     "added band": (adding(lambda q: jnp.where(CAUSAL.T, 0, -1e9)), None, 0),
     "subtracted padding": (lambda q, k, v: by_einsum(q, k, v, lambda x: x - 1e30 * ~padding(q)), None, 0),
     "bias that masks": (adding(lambda q: jnp.sort(jnp.where(padding(q), 0, -1e9).astype(q.dtype))), None, 0),
+    "bias that masks, and causal": (
+        lambda q, k, v: jax.nn.dot_product_attention(
+            q, k, v, bias=jnp.sort(jnp.where(padding(q), 0, -1e9).astype(q.dtype)), is_causal=True
+        ),
+        LENGTH,
+        0,
+    ),
     "scaled in float32": (lambda q, k, v: by_einsum(q.astype("float32") / 1.7, k.astype("float32"), v), None, 0),
     "depth in pieces": (lambda q, k, v: by_einsum(turned(q), turned(k), v), None, 0),
     "checkpoint": (jax.checkpoint(masked(CAUSAL)), LENGTH, 0),
@@ -206,7 +213,7 @@ def test_attention_is_fused_with_its_gradient_however_it_is_spelled(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["vmap", *(pytest.param(name, marks=pytest.mark.slow) for name in ("padding", "added padding", "bias"))],
+    ["vmap", *(pytest.param(name, marks=pytest.mark.slow) for name in ("padding", "added padding", "bias that masks"))],
 )
 def test_it_is_fused_inside_shard_map(name):
     rows, found = PartitionSpec("rows"), []

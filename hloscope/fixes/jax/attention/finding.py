@@ -33,6 +33,8 @@ class Bias:
     placed: Placed
     only_masks: bool
     """Each entry is zero or huge."""
+    is_mild: bool
+    """It is a constant with no huge entry."""
     added_in: Any
     """This is the type of its sum with the scores, which decides whether a huge entry leaves anything of them."""
 
@@ -123,7 +125,7 @@ def _checked(scope: Scope, region: Region) -> Attention:
         raise NotFusable(_EMPTY_ROW)
     _check_kernel(arrays, outside, grid, has_extras=bool(masks or outside.biases))
     window = min(filter(None, windows.values()), default=None)
-    bias = next((_bias(region, each, each in outside.masking_biases) for each in outside.biases), None)
+    bias = next((_bias(scope, region, each, each in outside.masking_biases) for each in outside.biases), None)
     return Attention(region.scores, arrays, results, grid, shared_heads, formula, window, masks, bias, factors)
 
 
@@ -140,9 +142,11 @@ def _unscaled(scope: Scope, region: Region, placed: Placed) -> tuple[Placed, flo
     return placed, 1.0
 
 
-def _bias(region: Region, placed: Placed, only_masks: bool) -> Bias:
+def _bias(scope: Scope, region: Region, placed: Placed, only_masks: bool) -> Bias:
     reads = (each for each in region.outside.values() if source_of(region.block, each, past_broadcasts=True) == placed)
-    return Bias(placed, only_masks, next(reads).value.aval.dtype)
+    extremes = scope.computed(placed.value, _extremes)
+    is_mild = extremes is not None and bool(extremes[0] > HUGE and extremes[1] < -HUGE)
+    return Bias(placed, only_masks, is_mild, next(reads).value.aval.dtype)
 
 
 def _roles(region: Region) -> tuple[dict[str, Placed], dict[str, Placed]]:

@@ -97,22 +97,23 @@ def _attended(attention: Attention, mask: Any, bias: Any, query: Any, key: Any, 
     """The kernel never sees a row without keys. Such a row attends to all, and then gets what the original gave it."""
     scale = attention.formula.scale * math.prod(attention.factors.values())
 
-    def kernel(query: Any, mask: Any, bias: Any) -> Any:
+    def kernel(query: Any, key: Any, value: Any, mask: Any, bias: Any) -> Any:
         settings = Settings(scale, attention.window, mask is not None, bias is not None)
         return attend(settings, query, key, value, *(each for each in (mask, bias) if each is not None))
 
-    if mask is None and bias is None:
-        return kernel(query, None, None)
+    uncertain = attention.bias if attention.bias and not attention.bias.is_mild else None
+    if mask is None and not uncertain:
+        return kernel(query, key, value, None, bias)
     counted = jnp.ones((1, 1, query.shape[1], key.shape[1]), bool) if mask is None else mask
     if attention.window is not None:
         distance = jnp.arange(query.shape[1])[:, None] - jnp.arange(key.shape[1])
         counted &= (distance >= 0) & (distance < attention.window)
     has_keys = counted.any(-1, keepdims=True)
     counted |= ~has_keys
-    if attention.bias:
-        result = _with_bias(kernel, attention.bias, scale, counted, bias, query, key, value)
+    if uncertain:
+        result = _with_bias(kernel, uncertain, scale, counted, bias, query, key, value)
     else:
-        result = kernel(query, counted, None)
+        result = kernel(query, key, value, counted, bias)
     if mask is None:
         return result
     empty: Any = jnp.nan if attention.formula.empty_row == "nan" else 0
@@ -128,7 +129,8 @@ def _with_bias(
 
     Such a row is shifted, which changes no softmax, and the entries that are still huge become a mask. In the original,
     the sum with a huge entry may have rounded the scores away. The kernel then gets a query of zero, with the
-    derivative of the real one.
+    derivative of the real one. The derivative by the keys takes a second call with keys of zero, unless the bias is
+    only a mask, under which all such weights are equal.
     """
     top = jnp.where(counted, bias, -jnp.inf).max(-1, keepdims=True)
     is_shifted = jnp.isfinite(top) & (abs(top) >= -HUGE)
@@ -137,15 +139,18 @@ def _with_bias(
     is_rounded = is_shifted & (abs(top.astype("float32")) * float(jnp.finfo(kind.added_in).eps) >= _COARSE_SPACING)
     rounded_query = jnp.where(is_rounded.swapaxes(1, 2), query - lax.stop_gradient(query), query)
     rest = None if kind.only_masks else jnp.where(is_low | jnp.isinf(top), 0, shifted)
-    result = kernel(rounded_query, counted & ~is_low, rest)
-    is_uniform = is_rounded & (counted & (shifted == 0)).all(-1, keepdims=True)
-    result += _through_keys(scale, jnp.where(is_uniform.swapaxes(1, 2), query, 0), key, value).astype(result.dtype)
+    result = kernel(rounded_query, key, value, counted & ~is_low, rest)
+    query, value = lax.stop_gradient((jnp.where(is_rounded.swapaxes(1, 2), query, 0), value))
+    if kind.only_masks:
+        result += _through_keys(scale, query, key, value).astype(result.dtype)
+    else:
+        again = kernel(query, key - lax.stop_gradient(key), value, counted & ~is_low, rest)
+        result += again - lax.stop_gradient(again)
     return jnp.where(jnp.isinf(top).swapaxes(1, 2), jnp.nan, result)
 
 
 def _through_keys(scale: float, query: Any, key: Any, value: Any) -> Any:
     """Gives zero, with the derivative by the keys that attention has where all its weights are equal."""
-    query, value = lax.stop_gradient((query, value))
     centred = (value - value.astype("float32").mean(1, keepdims=True)).astype(value.dtype)
     product = functools.partial(jnp.einsum, preferred_element_type="float32")
 
