@@ -62,8 +62,10 @@ class Trainer:
 
 @pytest.fixture(scope="module")
 def trained():
+    """Editing its conditionals is enough for this budget, so the search does not go on to the compiled form."""
     trainer = Trainer()
-    return trainer, trainer.w.numpy(), hloscope.shrink(trainer.step, X, USE)
+    budget = hloscope.analyze(trainer.step, X, USE).allocated_bytes // 2
+    return trainer, trainer.w.numpy(), hloscope.shrink(trainer.step, X, USE, budget=budget)
 
 
 @pytest.mark.slow
