@@ -18,6 +18,7 @@ from shrinkable import forced, needs_shrink, normal
 
 pytestmark = needs_shrink
 SEEDS = range(*map(int, os.environ.get("HLOSCOPE_SEEDS", str(len(TYPES))).split(":")))
+SMALL_FLOAT16_PRODUCT = 2840
 COUNTER = itertools.count(1)
 # With excess precision, XLA may skip a rounding in one program that it makes in the other.
 # With YNNPACK or its fast maximum, XLA's CPU code keeps or drops a NaN according to the array's shape.
@@ -53,7 +54,7 @@ def gradient(function, args):
     return jax.jit(jax.grad(total, (0, 1)), compiler_options=EXACT)(*args)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [*SEEDS, SMALL_FLOAT16_PRODUCT])
 def test_no_chunk_changes_a_random_program(seed):
     with jax.enable_x64(TYPES[seed % len(TYPES)] in ("float64", "int64")):
         case, applied = random_case(seed), []

@@ -16,6 +16,12 @@ from hloscope.runtime.jax.target import is_tracing_for_cpu
 
 IS_FOR_TENSORFLOWS_GPU = ContextVar("hloscope_is_for_tensorflows_gpu", default=False)
 """JAX lowers a TensorFlow function for the CPU, wherever it is to run."""
+_WIDENED = (("bfloat16", "bfloat16", "float32"), ("float16", "float16", "float16"))
+"""Products with these types of operands and result are computed in float32.
+
+The first kind fails as it runs, once XLA has folded a transpose into it. XLA sums the second in float32 only if it is
+large, which a part may not be.
+"""
 
 
 def respelled(equation: Any, *operands: Any) -> Sequence[Any]:
@@ -31,15 +37,23 @@ def respelled(equation: Any, *operands: Any) -> Sequence[Any]:
 
 def _spelling_of(equation: Any, operands: Sequence[Any]) -> Callable[..., Sequence[Any]] | None:
     name, params = equation.primitive.name, equation.params
-    if name == "dot_general" and params["preferred_element_type"] == numpy.dtype("float32"):
-        return _dot if all(jax.typeof(each).dtype == "bfloat16" for each in operands) else None
+    if name == "dot_general":
+        left, right = (jax.typeof(each).dtype.name for each in operands)
+        made = numpy.dtype(_result_type(equation, operands)).name
+        return _dot if (left, right, made) in _WIDENED else None
     # An `out_sharding` names the result's axes by their positions.
     return _convolution if name == "conv_general_dilated" and params.get("out_sharding") is None else None
 
 
 def _dot(equation: Any, *operands: Any) -> Sequence[Any]:
-    """Once XLA has folded a transpose into a float32 product of bfloat16 arrays, that product fails as it runs."""
-    return bind(equation, *(lax.convert_element_type(each, "float32") for each in operands))
+    wide = equation.replace(params={**equation.params, "preferred_element_type": numpy.dtype("float32")})
+    (result,) = bind(wide, *(lax.convert_element_type(each, "float32") for each in operands))
+    return [lax.convert_element_type(result, _result_type(equation, operands))]
+
+
+def _result_type(equation: Any, operands: Sequence[Any]) -> Any:
+    stated = equation.params["preferred_element_type"]
+    return jax.typeof(operands[0]).dtype if stated is None else stated
 
 
 def _convolution(equation: Any, inputs: Any, kernel: Any) -> Sequence[Any]:
