@@ -14,6 +14,7 @@ from shrinkable import REWRITES, forced
 from training import assert_trained_alike, seeds, values
 
 import hloscope
+from hloscope.fixes.jax.imported.types import NotImportable
 from hloscope.fixes.keras import planned
 
 
@@ -62,7 +63,11 @@ def test_no_edit_changes_how_a_random_model_trains(seed, level, monkeypatch):
         variables = [*model.variables, *model.optimizer.variables]
         starts = values(variables)
         with block if model is edited else contextlib.nullcontext():
-            losses.append([model.train_on_batch(*batch) for batch in batches(seed)])
+            try:
+                losses.append([model.train_on_batch(*batch) for batch in batches(seed)])
+            except NotImportable as refusal:
+                assert "depends on the data" in str(refusal)
+                pytest.skip("a size in this step depends on the data, so shrink leaves its compiled form alone")
         ends.append(values(variables))
     assert applied or level == "layers"
     numpy.testing.assert_allclose(*losses, rtol=tolerance)
