@@ -74,13 +74,8 @@ def private_jax_names(file):
     """Yields JAX's private modules that a file names, and in a file that uses JAX, the private fields of others."""
     text, modules = file.read_text(), list(imports(file))
     uses_jax = any(name.partition(".")[0] == "jax" for name in modules)
-    others = {
-        "_cached",
-        "_symbolic_build",
-        "_exit",
-        "_getframe",
-        "_replace",
-    }  # these are Equinox's, Keras's and Python's
+    # These are Equinox's, Keras's and Python's.
+    others = {"_cached", "_symbolic_build", "_exit", "_getframe", "_replace"}
     for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.ImportFrom):
             modules += [f"{node.module}.{alias.name}" for alias in node.names]

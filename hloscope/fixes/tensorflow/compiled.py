@@ -26,6 +26,7 @@ from hloscope.fixes.plan import Edits
 from hloscope.fixes.task import Task
 from hloscope.fixes.tensorflow import internals
 from hloscope.runtime.jax.private.modules import portable_bytes
+from hloscope.runtime.jax.target import setting
 from hloscope.runtime.subject import FunctionSubject
 from hloscope.runtime.tensorflow.compiled_form import (
     Arguments,
@@ -57,12 +58,8 @@ class _Program:
         def step(*arguments: Any) -> Any:
             return jax.core.eval_jaxpr(self._jaxpr.jaxpr, self._jaxpr.consts, *arguments)
 
-        token = IS_FOR_TENSORFLOWS_GPU.set(bool(tf.config.list_logical_devices("GPU")))
-        try:
-            with _as_in_tensorflow():
-                return jax.jit(change(step), keep_unused=True).trace(*self._module.parameters).lower().compiler_ir()
-        finally:
-            IS_FOR_TENSORFLOWS_GPU.reset(token)
+        with setting(IS_FOR_TENSORFLOWS_GPU, bool(tf.config.list_logical_devices("GPU"))), _as_in_tensorflow():
+            return jax.jit(change(step), keep_unused=True).trace(*self._module.parameters).lower().compiler_ir()
 
     def call(self, change: Change, tensors: Sequence[Any]) -> Any:
         """Adds the changed program to the graph that is being traced."""

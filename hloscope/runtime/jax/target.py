@@ -43,7 +43,7 @@ class _Intercepted(Exception):
 def lowering_for(target: Target) -> Iterator[None]:
     """Tracing stays on the local device, since it may compute constants, and nothing can run on the target's."""
     devices_of(target)  # a missing plugin must not read as a fault of the function
-    with _setting(_LOWERING_FOR, target), _redirecting_lowering():
+    with setting(_LOWERING_FOR, target), _redirecting_lowering():
         yield
 
 
@@ -119,7 +119,7 @@ def plan_lowered(lowered: Any, directory: str, target: Target, xla: Mapping[str,
         positions = [devices.index(device) for device in used]
     # JAX makes a lowered function's compile options only on the way into the compiler, so it is stopped there.
     try:
-        with _setting(_IS_INTERCEPTING, True), _intercepting_compilation():
+        with setting(_IS_INTERCEPTING, True), _intercepting_compilation():
             lowered.compile(compiler_options=xla, device_assignment=tuple(used or devices[: lowering.device_count]))
     except _Intercepted as call:
         module, options = call.args
@@ -190,7 +190,7 @@ def _intercepting_compilation() -> AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def _setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
+def setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield

@@ -264,6 +264,6 @@ def _check_kernel(arrays: dict[str, Placed], outside: Outside, grid: Layout, *, 
         raise NotFusable("with a mask or a bias, cuDNN takes only even lengths")
     if dtype.name not in _HALF_TYPES or any(placed.value.aval.dtype != dtype for placed in arrays.values()):
         raise NotFusable(IS_WIDE)
-    exact = [bias for bias in outside.biases if bias.value.aval.dtype == dtype or bias in outside.masking_biases]
-    if len(outside.biases) > min(len(exact), 1):
+    true_biases = [bias for bias in outside.biases if bias not in outside.masking_biases]
+    if len(outside.biases) > 1 or any(bias.value.aval.dtype != dtype for bias in true_biases):
         raise NotFusable(f"cuDNN would round its bias to {dtype.name}")

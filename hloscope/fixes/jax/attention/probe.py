@@ -54,9 +54,10 @@ class Formula:
 def formula_of(region: Region, outside: Outside) -> Formula:
     if len(outside.masks) <= _MOST_MASKS:
         with numpy.errstate(all="ignore"):
-            for bias_sign, *keeps in itertools.product((1, -1), *[(1, 0)] * len(outside.masks)):
-                if found := _tried(region, outside, dict(zip(outside.masks, map(bool, keeps), strict=True)), bias_sign):
-                    return found
+            for bias_sign in (1, -1) if outside.biases else (1,):
+                for keeps in itertools.product((True, False), repeat=len(outside.masks)):
+                    if found := _tried(region, outside, dict(zip(outside.masks, keeps, strict=True)), bias_sign):
+                        return found
     raise NotFusable(_NO_SOFTMAX)
 
 

@@ -30,9 +30,8 @@ def _hands_over_unchanged(forward: Mapped, backward: Mapped) -> bool:
     given = zip(forward.outputs, forward.options["out_specs"], forward.body.outputs, strict=True)
     taken = zip(backward.inputs, backward.options["in_specs"], backward.body.inputs, strict=True)
     forms = {value: (spec, inner.aval) for value, spec, inner in given}
-    return all(
-        value == backward.options[name] for name, value in forward.options.items() if name not in _SPECS
-    ) and all(forms[value] == (spec, inner.aval) for value, spec, inner in taken if value in forms)
+    has_same_mesh = all(own == backward.options[name] for name, own in forward.options.items() if name not in _SPECS)
+    return has_same_mesh and all(forms[value] == (spec, inner.aval) for value, spec, inner in taken if value in forms)
 
 
 def _with_joined(block: Block, forward: Mapped, backward: Mapped) -> Block | None:
@@ -43,9 +42,8 @@ def _with_joined(block: Block, forward: Mapped, backward: Mapped) -> Block | Non
         (after if is_dependent else before).append(op)
         dependent.update(op.outputs if is_dependent else ())
     others = [at for at, value in enumerate(backward.inputs) if value not in forward.outputs]
-    if any(backward.inputs[at] in dependent for at in others) or any(
-        op.has_effects for op in block.ops[first : last + 1]
-    ):
+    has_effects = any(op.has_effects for op in block.ops[first : last + 1])
+    if has_effects or any(backward.inputs[at] in dependent for at in others):
         return None
     kept = [
         at
